@@ -1,0 +1,1 @@
+"""Adversarial attacks on images in [0, 1]."""

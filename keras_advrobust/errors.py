@@ -1,0 +1,13 @@
+"""The one exception that commands show without a traceback."""
+
+from collections.abc import Sequence
+
+
+class UserError(ValueError):
+    """A mistake in the user's files or settings. The message names the cause and the cure."""
+
+
+def first_few(items: Sequence[object], limit: int = 3) -> str:
+    """Lists the first items for a message, and counts the rest."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"

@@ -1,0 +1,61 @@
+"""All that the training loop and the commands know of a task."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import keras
+import tensorflow as tf
+from PIL import Image
+
+Metrics = dict[str, Any]
+"""The content of metrics.json: nested objects that end in fractions of 1, or in None."""
+
+
+@dataclasses.dataclass
+class Prediction:
+    """The answer for one input."""
+
+    record: dict[str, Any]  # goes to predictions.json
+    draw: Callable[[], Image.Image]  # the input, annotated with the answer
+
+
+class Predictor(Protocol):
+    """A trained network with its classes, preprocessing and postprocessing."""
+
+    network: keras.Model
+
+    def metadata(self) -> dict[str, Any]:
+        """What must be stored beside the network to rebuild this object, as JSON values."""
+
+    def evaluate(self, data: Path, split: str | None, images: Path | None) -> Metrics: ...
+
+    def find_inputs(self, path: Path) -> list[Path]:
+        """Lists what `predict_file` can read at or under `path`."""
+
+    def predict_file(self, path: Path) -> Prediction: ...
+
+    def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
+        """The serving functions and their inputs, with the default signature first."""
+
+
+class Task(Protocol):
+    """A model to train together with its data."""
+
+    model: keras.Model  # defines `train_step`
+    predictor: Predictor  # shares the weights of `model`
+    training_size: int
+    score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
+
+    def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:
+        """The endless training batches, starting with the one for `first_step`."""
+
+    def validate(self) -> Metrics:
+        """Scores the current weights on the validation set, and calibrates `predictor`."""
+
+    def write_summaries(self, batch: Any) -> None:
+        """Writes pictures and diagnostics to the default TensorBoard writer."""
+
+    def explain_input_error(self) -> None:
+        """Raises a UserError that names the file on which the input pipeline failed, if any."""

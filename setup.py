@@ -1,0 +1,40 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="keras-advrobust",
+    version="0.1.0",
+    description="Train vision models that stay accurate under noise, blur, shift and attack.",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[
+        *find_packages(include=["keras_advrobust*"]),
+        "keras_advrobust.gin_configs",
+        "keras_advrobust.gin_configs.base",
+    ],
+    package_dir={"keras_advrobust.gin_configs": "gin_configs"},
+    package_data={"": ["*.gin", "*.jinja", "py.typed"]},
+    install_requires=[
+        "absl-py",
+        "gin-config",
+        "huggingface_hub",
+        "jinja2",
+        "keras>=3.13",
+        "numpy",
+        "pillow>=10.1",
+        "pycocotools>=2.0.9",
+        "rich",
+        "safetensors",
+        "setuptools<81",  # TensorBoard 2.20 imports pkg_resources
+        "tensorboard",
+        "tensorflow>=2.20",
+        "tf-models-official>=2.20",
+    ],
+    extras_require={
+        "gpu": ["tensorflow[and-cuda]>=2.20"],
+        "dev": ["hypothesis", "mypy", "pytest", "ruff"],
+    },
+    entry_points={"console_scripts": ["keras-advrobust = keras_advrobust.cli:main"]},
+)
