@@ -1,0 +1,60 @@
+"""The one signed-gradient loop, shared by the evaluation attacks and by adversarial training."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_advrobust.attacks.signed_gradient import signed_step
+
+Objective = Callable[[tf.Tensor], tf.Tensor]
+"""Maps candidate images [B, H, W, C] to the per-sample losses [B] that an attack raises."""
+
+
+def ascend(
+    objective: Objective,
+    images: tf.Tensor,
+    start: tf.Tensor,
+    *,
+    radius: float | tf.Tensor,
+    step_size: float | tf.Tensor,
+    steps: int | tf.Tensor,
+    momentum: float = 0.0,
+) -> tf.Tensor:
+    """Climbs `objective` from `start` by signed steps and returns the last iterate.
+
+    It is one `tf.while_loop`, so the objective is traced once, whatever `steps` is. No gradient
+    flows out of the result.
+
+    Args:
+        objective: Gives the losses to raise.
+        images: float32 [B, H, W, C] in [0, 1], the centre of the L-infinity ball.
+        start: The first iterate, shaped like `images`.
+        radius: Of the ball, on the [0, 1] scale. A scalar, or [B, 1, 1, 1].
+        step_size: On the [0, 1] scale. A scalar, or [B, 1, 1, 1].
+        steps: How many steps to take. With 0, `start` is returned.
+        momentum: Decay of the running sum of normalised gradients. 0 follows the gradient itself.
+    """
+
+    def step(current: tf.Tensor, velocity: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        direction = input_gradient(objective, current)
+        if momentum:
+            scale = tf.reduce_mean(tf.abs(direction), axis=[1, 2, 3], keepdims=True)
+            direction = velocity = momentum * velocity + tf.math.divide_no_nan(direction, scale)
+        moved = signed_step(current, direction, step_size, images, radius)
+        return tf.ensure_shape(moved, current.shape), velocity
+
+    velocity = tf.zeros_like(start) if momentum else tf.zeros([])
+    last, _ = tf.while_loop(
+        lambda *_: True, step, (tf.stop_gradient(start), velocity), maximum_iterations=steps
+    )
+    return tf.stop_gradient(last)
+
+
+def input_gradient(objective: Objective, candidates: tf.Tensor) -> tf.Tensor:
+    """The gradient of each sample's loss for its image alone, with no weight gradients."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(candidates)
+        losses = objective(candidates)
+    gradient = tape.gradient(losses, candidates, unconnected_gradients="zero")
+    # The sign of NaN is NaN, and would spread to the image.
+    return tf.where(tf.math.is_nan(gradient), 0.0, gradient)
