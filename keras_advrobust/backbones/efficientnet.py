@@ -1,0 +1,140 @@
+"""EfficientNet as a feature extractor."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust.layers import fused
+from keras_advrobust.layers.conv import Conv, ConvNorm
+
+# (repeats, kernel size, stride, expansion, output channels) of B0.
+_STAGES = (
+    (1, 3, 1, 1, 16),
+    (2, 3, 2, 6, 24),
+    (2, 5, 2, 6, 40),
+    (3, 3, 2, 6, 80),
+    (3, 5, 1, 6, 112),
+    (4, 5, 2, 6, 192),
+    (1, 3, 1, 6, 320),
+)
+_STEM_CHANNELS = 32
+_FEATURE_STAGES = (2, 4, 6)
+
+
+class EfficientNet(keras.layers.Layer):
+    """Maps normalised images [B, H, W, 3] to features at strides 8, 16 and 32.
+
+    Args:
+        width: Multiplies B0's channels.
+        depth: Multiplies B0's blocks per stage.
+        drop_connect: The chance of skipping a residual block rises to this with its depth.
+        pytorch_style: Pad symmetrically and use a BatchNorm epsilon of 1e-5, which weights that
+            were trained in PyTorch need.
+    """
+
+    def __init__(
+        self,
+        width: float,
+        depth: float,
+        drop_connect: float = 0.0,
+        pytorch_style: bool = False,
+        name: str = "backbone",
+    ) -> None:
+        super().__init__(name=name)
+        style = {"symmetric_padding": pytorch_style, "epsilon": 1e-5 if pytorch_style else 1e-3}
+        self.stage_lengths = tuple(math.ceil(depth * stage[0]) for stage in _STAGES)
+        self.feature_channels = tuple(_scaled(_STAGES[i][-1], width) for i in _FEATURE_STAGES)
+        channels = _scaled(_STEM_CHANNELS, width)
+        with keras.name_scope(name):
+            self.stem = _conv_norm(3, channels, "stem", size=3, stride=2, **style)
+            self.blocks: list[InvertedBottleneck] = []
+            for length, stage in zip(self.stage_lengths, _STAGES, strict=True):
+                _, size, stride, expansion, outputs = stage
+                for repeat in range(length):
+                    index = len(self.blocks)
+                    block = InvertedBottleneck(
+                        channels,
+                        _scaled(outputs, width),
+                        size=size,
+                        stride=1 if repeat else stride,
+                        expansion=expansion,
+                        drop_rate=drop_connect * index / sum(self.stage_lengths),
+                        name=f"block{index}",
+                        **style,
+                    )
+                    self.blocks.append(block)
+                    channels = _scaled(outputs, width)
+        self.built = True
+
+    def call(self, x: tf.Tensor, training: bool | None = None) -> list[tf.Tensor]:
+        x = fused.swish(self.stem(x, training=training))
+        outputs = []
+        for block in self.blocks:
+            x = block(x, training=training)
+            outputs.append(x)
+        return [outputs[sum(self.stage_lengths[: stage + 1]) - 1] for stage in _FEATURE_STAGES]
+
+
+class InvertedBottleneck(keras.layers.Layer):
+    """Expands, convolves depthwise, gates by squeeze-and-excitation, and projects."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        size: int,
+        stride: int,
+        expansion: int,
+        drop_rate: float,
+        name: str,
+        **style: Any,
+    ) -> None:
+        super().__init__(name=name)
+        hidden, squeezed = inputs * expansion, max(1, inputs // 4)
+        with keras.name_scope(name):
+            self.expand = _conv_norm(inputs, hidden, "expand", **style) if expansion > 1 else None
+            self.depthwise = _conv_norm(hidden, None, "depthwise", size, stride=stride, **style)
+            self.squeeze, self.excite = (
+                Conv(fan_in, fan_out, bias=0.0, initializer=_initializer(1, fan_out), name=role)
+                for role, fan_in, fan_out in [
+                    ("squeeze", hidden, squeezed),
+                    ("excite", squeezed, hidden),
+                ]
+            )
+            self.project = _conv_norm(hidden, outputs, "project", **style)
+        self.residual = stride == 1 and inputs == outputs
+        self.drop = None
+        if self.residual and drop_rate:
+            self.drop = keras.layers.Dropout(drop_rate, noise_shape=(None, 1, 1, 1))
+        self.built = True
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        x = inputs
+        if self.expand is not None:
+            x = fused.swish(self.expand(x, training=training))
+        x, mean = fused.swish_and_mean(self.depthwise(x, training=training))
+        gate = tf.sigmoid(self.excite(fused.swish(self.squeeze(mean))))
+        x = self.project(x, gate, training=training)
+        if self.drop is not None:
+            x = self.drop(x, training=training)
+        return x + inputs if self.residual else x
+
+
+def _scaled(channels: int, width: float) -> int:
+    """Rounds to a multiple of 8, but never down by more than a tenth."""
+    rounded = max(8, int(channels * width + 4) // 8 * 8)
+    return rounded + 8 if rounded < 0.9 * channels * width else rounded
+
+
+def _initializer(size: int, outputs: int) -> keras.Initializer:
+    return keras.initializers.RandomNormal(stddev=math.sqrt(2 / (size * size * outputs)))
+
+
+def _conv_norm(
+    inputs: int, outputs: int | None, name: str, size: int = 1, **options: Any
+) -> ConvNorm:
+    initializer = _initializer(size, outputs or 1)
+    return ConvNorm(inputs, outputs, name=name, size=size, initializer=initializer, **options)

@@ -1,0 +1,116 @@
+"""Convolutions that fold in a BatchNorm whenever it uses its moving statistics."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust.layers import fused
+from keras_advrobust.layers.split_batch_norm import SplitBatchNormalization
+
+Initializer = str | keras.Initializer
+
+
+def built_norm(channels: int, name: str, epsilon: float = 1e-3) -> SplitBatchNormalization:
+    norm = SplitBatchNormalization(epsilon=epsilon, name=name)
+    norm.build((None, None, None, channels))
+    return norm
+
+
+class Conv(keras.layers.Layer):
+    """A convolution over [B, H, W, C] whose weights exist from the start.
+
+    Args:
+        inputs: Input channels.
+        outputs: Output channels, or None for a depthwise convolution.
+        size: The kernel's side, odd.
+        stride: The output's sides are the input's divided by this, rounded up.
+        bias: The bias's first value, or None for no bias.
+        initializer: The kernel's.
+        symmetric_padding: Pad all sides alike, as PyTorch does. TensorFlow's "same" padding puts
+            an odd pixel at the bottom and right.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int | None,
+        size: int = 1,
+        stride: int = 1,
+        *,
+        bias: float | None = None,
+        initializer: Initializer = "glorot_uniform",
+        symmetric_padding: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.depthwise = outputs is None
+        self.size, self.stride = size, stride
+        self.symmetric_padding = symmetric_padding
+        with keras.name_scope(self.name):
+            shape = (size, size, inputs, outputs or 1)
+            self.kernel = self.add_weight(shape, initializer, name="kernel")
+            self.bias = None
+            if bias is not None:
+                constant = keras.initializers.Constant(bias)
+                self.bias = self.add_weight((outputs or inputs,), constant, name="bias")
+        self.built = True
+
+    def call(
+        self,
+        x: tf.Tensor,
+        gate: tf.Tensor | None = None,
+        scale: tf.Tensor | None = None,
+        shift: tf.Tensor | None = None,
+    ) -> tf.Tensor:
+        """Returns `conv(x * gate) * scale + shift`. Only a 1×1 convolution takes a gate."""
+        kernel = tf.convert_to_tensor(self.kernel)
+        bias = None if self.bias is None else tf.convert_to_tensor(self.bias)
+        if scale is not None:
+            kernel *= scale[:, None] if self.depthwise else scale
+            bias = shift if bias is None else bias * scale + shift
+        x = self._convolve(x, kernel, gate)
+        return x if bias is None else tf.nn.bias_add(x, bias)
+
+    def normalized(
+        self,
+        x: tf.Tensor,
+        norm: SplitBatchNormalization,
+        training: bool | None,
+        gate: tf.Tensor | None = None,
+    ) -> tf.Tensor:
+        """Returns `norm(self(x))`."""
+        if norm.uses_batch_statistics(training):
+            return norm(self(x, gate), training=training)
+        return self(x, gate, *norm.scale_and_shift())
+
+    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, gate: tf.Tensor | None) -> tf.Tensor:
+        if gate is not None:
+            return fused.gated_pointwise_conv(x, gate, kernel)
+        if (self.size, self.stride, self.depthwise) == (1, 1, False):
+            return fused.pointwise_conv(x, kernel)
+        padding = "SAME"
+        if self.symmetric_padding and self.stride > 1:
+            margin = [self.size // 2] * 2
+            x, padding = tf.pad(x, [[0, 0], margin, margin, [0, 0]]), "VALID"
+        if self.depthwise:
+            return fused.depthwise_conv(x, kernel, self.stride, padding)
+        return tf.nn.conv2d(x, kernel, self.stride, padding)
+
+
+class ConvNorm(keras.layers.Layer):
+    """A `Conv` followed by its own split BatchNorm."""
+
+    def __init__(
+        self, inputs: int, outputs: int | None, *, name: str, epsilon: float = 1e-3, **conv: Any
+    ) -> None:
+        super().__init__(name=name)
+        with keras.name_scope(name):
+            self.conv = Conv(inputs, outputs, name="conv", **conv)
+            self.norm = built_norm(outputs or inputs, "norm", epsilon)
+        self.built = True
+
+    def call(
+        self, x: tf.Tensor, gate: tf.Tensor | None = None, training: bool | None = None
+    ) -> tf.Tensor:
+        return self.conv.normalized(x, self.norm, training, gate)

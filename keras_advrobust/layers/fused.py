@@ -1,0 +1,150 @@
+"""Operations with hand-made gradients that save passes over memory during training.
+
+Outside `fast_gradients` each is ordinary TensorFlow, so an exported graph holds no custom
+gradient and no forced XLA compilation. Every choice of operation by device lives here.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+
+import keras
+import tensorflow as tf
+
+_enabled = contextvars.ContextVar("fast_gradients", default=False)
+
+
+@contextlib.contextmanager
+def fast_gradients() -> Iterator[None]:
+    """Turns the hand-made gradients on for whatever is traced inside. First derivatives only."""
+    token = _enabled.set(True)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
+def kernel(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """Compiles a small function of tensors into one loop, to be used inside a custom gradient.
+
+    XLA over a whole network is several times slower on a CPU, but is the fastest way to run a
+    chain of element-wise operations.
+    """
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+
+    @functools.cache
+    def traced(*specs: tf.TensorSpec) -> Callable[..., tf.Tensor]:
+        return compiled.get_concrete_function(*specs)
+
+    def call(*tensors: tf.Tensor) -> tf.Tensor:
+        # One trace serves every shape of a rank. Stopping the gradient keeps an active tape
+        # from building a backward function that nothing would use.
+        specs = [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in tensors]
+        return traced(*specs)(*map(tf.stop_gradient, tensors))
+
+    return call
+
+
+def swish(x: tf.Tensor) -> tf.Tensor:
+    return _fused_swish(x) if _enabled.get() else _swish(x)
+
+
+def swish_and_mean(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Swish of [B, H, W, C], and its mean over H and W as [B, 1, 1, C]."""
+    if _enabled.get():
+        return _fused_swish_and_mean(x)
+    return _with_spatial_mean(_swish(x))
+
+
+def pointwise_conv(x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """A 1×1 convolution of [..., C] with weights [1, 1, C, O], as a matrix product."""
+    inputs, outputs = weights.shape[2:]
+    product = tf.matmul(tf.reshape(x, [-1, inputs]), tf.reshape(weights, [inputs, outputs]))
+    return tf.reshape(product, [*keras.ops.shape(x)[:-1], outputs])
+
+
+def gated_pointwise_conv(x: tf.Tensor, gate: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """`pointwise_conv(x * gate)` for a gate [B, 1, 1, C], applied to the smaller operand."""
+    batch, height, width, inputs = keras.ops.shape(x)
+    outputs = weights.shape[-1]
+    if not isinstance(height * width, int) or height * width <= outputs:
+        return pointwise_conv(x * gate, weights)
+    gated_weights = tf.reshape(gate, [batch, inputs, 1]) * tf.reshape(weights, [inputs, outputs])
+    product = tf.matmul(tf.reshape(x, [batch, height * width, inputs]), gated_weights)
+    return tf.reshape(product, [batch, height, width, outputs])
+
+
+def depthwise_conv(x: tf.Tensor, weights: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
+    """A depthwise convolution with weights [k, k, C, 1], k odd."""
+    if _enabled.get() and (stride, padding) == (1, "SAME") and not has_accelerator():
+        return _cpu_depthwise_conv(x, weights)
+    return tf.nn.depthwise_conv2d(x, weights, [1, stride, stride, 1], padding)
+
+
+def _swish(x: tf.Tensor) -> tf.Tensor:
+    return x * tf.sigmoid(x)
+
+
+def _swish_slope(x: tf.Tensor) -> tf.Tensor:
+    sigmoid = tf.sigmoid(x)
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _with_spatial_mean(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return x, tf.reduce_mean(x, [1, 2], keepdims=True)
+
+
+_swish_kernel = kernel(_swish)
+
+
+@kernel
+def _swish_backward(upstream: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return upstream * _swish_slope(x)
+
+
+@kernel
+def _swish_and_mean_backward(upstream: tf.Tensor, to_mean: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    pixels = tf.cast(tf.shape(x)[1] * tf.shape(x)[2], x.dtype)
+    return (upstream + to_mean / pixels) * _swish_slope(x)
+
+
+def _shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    result.set_shape(x.shape)
+    return result
+
+
+@tf.custom_gradient
+def _fused_swish(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    def backward(upstream: tf.Tensor) -> tf.Tensor:
+        return _shaped_like(_swish_backward(upstream, x), x)
+
+    return _shaped_like(_swish_kernel(x), x), backward
+
+
+@tf.custom_gradient
+def _fused_swish_and_mean(x: tf.Tensor) -> tuple[tuple[tf.Tensor, tf.Tensor], Callable]:
+    def backward(upstream: tf.Tensor, to_mean: tf.Tensor) -> tf.Tensor:
+        return _shaped_like(_swish_and_mean_backward(upstream, to_mean, x), x)
+
+    return _with_spatial_mean(_shaped_like(_swish_kernel(x), x)), backward
+
+
+@tf.custom_gradient
+def _cpu_depthwise_conv(x: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    strides = [1, 1, 1, 1]
+
+    def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        to_input = tf.nn.depthwise_conv2d(upstream, tf.reverse(weights, [0, 1]), strides, "SAME")
+        # Spelling the padding out avoids oneDNN's kernel, which is the slower one for 5×5.
+        margin = weights.shape[0] // 2
+        padding = "SAME" if margin == 1 else [[0, 0], [margin] * 2, [margin] * 2, [0, 0]]
+        return to_input, tf.nn.depthwise_conv2d_backprop_filter(
+            x, weights.shape, upstream, strides, padding
+        )
+
+    return tf.nn.depthwise_conv2d(x, weights, strides, "SAME"), backward

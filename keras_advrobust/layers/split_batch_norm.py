@@ -1,0 +1,176 @@
+"""BatchNorm with a main branch and any number of auxiliary ones."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.layers.mode import MAIN, current_mode, ramped_decay
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Branch:
+    """One branch's weights, each of shape [channels]."""
+
+    gamma: keras.Variable
+    beta: keras.Variable
+    moving_mean: keras.Variable
+    moving_variance: keras.Variable
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return [self.gamma, self.beta, self.moving_mean, self.moving_variance]
+
+
+@keras.saving.register_keras_serializable("keras_advrobust")
+class SplitBatchNormalization(keras.layers.Layer):
+    """Normalises the last axis with the branch that `norm_mode` names.
+
+    The layer's own weights are the main branch, in `keras.layers.BatchNormalization`'s order.
+    Auxiliary branches belong to whoever adds them (see `add_branch`), so a network that holds
+    this layer is always saved and exported without them.
+
+    Args:
+        momentum: Decay of the moving statistics.
+        epsilon: Added to the variance.
+        frozen_statistics: Always normalise by the moving statistics and never update them.
+            Gamma and beta still train; `trainable=False` freezes those too.
+        synchronized: Take batch statistics over all replicas.
+    """
+
+    def __init__(
+        self,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        frozen_statistics: bool = False,
+        synchronized: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.momentum = momentum
+        self.epsilon = epsilon
+        self.frozen_statistics = frozen_statistics
+        self.synchronized = synchronized
+        self.branches: dict[str, Branch] = {}
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        def weight(name: str, initializer: str, trainable: bool) -> keras.Variable:
+            return self.add_weight(
+                (input_shape[-1],), initializer, name=name, trainable=trainable, autocast=False
+            )
+
+        self.gamma = weight("gamma", "ones", True)
+        self.beta = weight("beta", "zeros", True)
+        self.moving_mean = weight("moving_mean", "zeros", False)
+        self.moving_variance = weight("moving_variance", "ones", False)
+        self.branches[MAIN] = Branch(self.gamma, self.beta, self.moving_mean, self.moving_variance)
+
+    def add_branch(self, name: str) -> Branch:
+        """Returns the named branch, which starts as a copy of the main one if it is new."""
+        if not self.built:
+            raise UserError("Build the model, and load its weights, before adding a branch.")
+        if name not in self.branches:
+            with keras.name_scope(f"{self.path.replace('/', '_')}_{name}"):
+                copies = [
+                    keras.Variable(v.numpy(), trainable=v.trainable, autocast=False, name=v.name)
+                    for v in self.branches[MAIN].weights
+                ]
+            self.branches[name] = Branch(*copies)
+        return self.branches[name]
+
+    @keras.layers.Layer.trainable.setter
+    def trainable(self, value: bool) -> None:
+        keras.layers.Layer.trainable.fset(self, value)
+        for branch in self.branches.values():
+            branch.gamma.trainable = branch.beta.trainable = bool(value)
+
+    def uses_batch_statistics(self, training: bool | None) -> bool:
+        requested = current_mode().batch_statistics
+        wanted = bool(training) if requested is None else requested
+        return wanted and self.trainable and not self.frozen_statistics
+
+    def scale_and_shift(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The affine map that the moving statistics make, for folding into a convolution."""
+        branch = self._active_branch()
+        return self._affine_map(branch, branch.moving_mean, branch.moving_variance)
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if not self.uses_batch_statistics(training):
+            return _apply(inputs, *self.scale_and_shift())
+        branch, mode = self._active_branch(), current_mode()
+        if self.synchronized or inputs.shape.rank != 4:
+            axes = list(range(inputs.shape.rank - 1))
+            mean, variance = keras.ops.moments(
+                tf.cast(inputs, tf.float32), axes, synchronized=self.synchronized
+            )
+            outputs = _apply(inputs, *self._affine_map(branch, mean, variance))
+        else:
+            outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
+                inputs, branch.gamma.value, branch.beta.value, epsilon=self.epsilon
+            )
+            if mode.update_statistics:
+                variance *= _undo_bessel_correction(inputs)
+        if mode.update_statistics:
+            decay = self.momentum if mode.step is None else ramped_decay(self.momentum, mode.step)
+            for moving, value in (branch.moving_mean, mean), (branch.moving_variance, variance):
+                moving.assign(value + decay * (moving.value - value))
+        return outputs
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "momentum": self.momentum,
+            "epsilon": self.epsilon,
+            "frozen_statistics": self.frozen_statistics,
+            "synchronized": self.synchronized,
+        }
+
+    def _active_branch(self) -> Branch:
+        name = current_mode().branch
+        if name not in self.branches:
+            raise UserError(
+                f"{self.name} has no BatchNorm branch '{name}', only {list(self.branches)}. "
+                f"Call add_branch(model, '{name}') first."
+            )
+        return self.branches[name]
+
+    def _affine_map(
+        self, branch: Branch, mean: tf.Tensor, variance: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        scale = tf.math.rsqrt(tf.add(variance, self.epsilon)) * branch.gamma
+        return scale, tf.subtract(branch.beta, scale * mean)
+
+
+def split_norms(model: keras.Layer) -> list[SplitBatchNormalization]:
+    """Every SplitBatchNormalization in `model`, at any depth."""
+    # Keras has no public walk over nested layers.
+    layers = model._flatten_layers()
+    return [layer for layer in layers if isinstance(layer, SplitBatchNormalization)]
+
+
+def add_branch(model: keras.Layer, name: str) -> list[keras.Variable]:
+    """Gives each split BatchNorm in a built model the named branch, copied from its main one.
+
+    Returns:
+        The branch's weights. They are not among the model's: the caller trains and saves them.
+    """
+    norms = split_norms(model)
+    if not norms:
+        raise UserError(f"{model.name} has no SplitBatchNormalization layer to add a branch to.")
+    return [weight for norm in norms for weight in norm.add_branch(name).weights]
+
+
+def _apply(inputs: tf.Tensor, scale: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
+    return inputs * tf.cast(scale, inputs.dtype) + tf.cast(shift, inputs.dtype)
+
+
+def _undo_bessel_correction(inputs: tf.Tensor) -> tf.Tensor | float:
+    """The fused operation reports the sample variance; Keras keeps the population's."""
+    count = inputs.shape[:-1].num_elements()
+    if count is None:
+        count = tf.cast(tf.reduce_prod(tf.shape(inputs)[:-1]), tf.float32)
+    return 1 - 1 / count
