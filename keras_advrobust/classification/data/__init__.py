@@ -1,0 +1,1 @@
+"""From CT files to batches. `datasets` reads and splits a data set, and `pipeline` batches it."""

@@ -1,0 +1,66 @@
+"""Reads labels, splits and patients from the names of folders."""
+
+import collections
+import dataclasses
+from pathlib import Path
+
+from keras_advrobust.classification.data.entries import Entry, split_named
+from keras_advrobust.classification.data.inputs import find_inputs
+from keras_advrobust.errors import UserError, first_few
+
+
+def read_class_folders(root: Path, problems: list[str]) -> list[Entry]:
+    """Reads `[split/]class/[patient/]input` or `class/split/[patient/]input`."""
+    if any((root / "studies").glob("CT-[0-4]")):  # MosMed, whose masks lie beside `studies`
+        root = root / "studies"
+    placed = [_place(path, root) for path in find_inputs(root, problems)]
+    has_splits = any(entry and entry.split for _, entry in placed)
+    kept = [entry for _, entry in placed if entry and (entry.split or not has_splits)]
+    if not kept:
+        indexes = first_few(sorted(root.glob("*.csv")))
+        raise UserError(
+            f"{root} has no class folders. Put each class's scans in a folder named after it, "
+            f"or give the path of a CSV index{f': {indexes}' if indexes else '.'}"
+        )
+    kept_paths = {entry.path for entry in kept}
+    if strays := [path for path, _ in placed if path not in kept_paths]:
+        problems.append(
+            f"{len(strays)} inputs lie outside the {'split and ' if has_splits else ''}class "
+            f"folders and are left out: {first_few(strays)}."
+        )
+    return _keep_plausible_patients(kept, problems)
+
+
+def _place(path: Path, root: Path) -> tuple[Path, Entry | None]:
+    folders = list(path.relative_to(root).parts[:-1])
+    if path.is_dir() and path != root and all(map(split_named, folders)):
+        folders.append(path.name)  # a class folder that is itself one DICOM series
+    split = None
+    for depth, name in enumerate(folders[:2]):
+        if split := split_named(name):
+            del folders[depth]
+            break
+    if not folders:
+        return path, None
+    patient = folders[1] if len(folders) > 1 else None
+    return path, Entry(path, folders[0], str(path.parent if patient else path), patient, split)
+
+
+def _keep_plausible_patients(entries: list[Entry], problems: list[str]) -> list[Entry]:
+    """A class's only subfolder, such as `images`, is no patient."""
+    subfolders = collections.defaultdict(set)
+    for entry in entries:
+        if entry.patient:
+            subfolders[entry.label].add(entry.patient)
+    entries = [
+        entry
+        if len(subfolders[entry.label]) > 1
+        else dataclasses.replace(entry, patient=None, study=str(entry.path))
+        for entry in entries
+    ]
+    if patients := sorted({entry.patient for entry in entries if entry.patient}):
+        problems.append(
+            f"The folders inside the class folders are taken as patients: {first_few(patients)}. "
+            "If they are not, list the scans in a CSV index."
+        )
+    return entries

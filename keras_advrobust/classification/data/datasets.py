@@ -1,0 +1,205 @@
+"""Reads a CT data set for training, for evaluation or to describe it."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_advrobust.classification.data.class_names import match_classes, name_classes
+from keras_advrobust.classification.data.entries import SPLITS, Entry, split_named
+from keras_advrobust.classification.data.index import read_index
+from keras_advrobust.classification.data.loading import fit_to_images
+from keras_advrobust.classification.data.preprocessing import Preprocessing
+from keras_advrobust.classification.data.scans import Scan, read_scans
+from keras_advrobust.classification.data.slice_set import Sample, SliceSet
+from keras_advrobust.classification.data.slice_store import SliceStore
+from keras_advrobust.classification.data.splits import assign_splits, find_leaks, with_patients
+from keras_advrobust.errors import UserError, first_few
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingData:
+    train: SliceSet
+    val: SliceSet
+    test: SliceSet
+    class_names: Sequence[str]
+    preprocessing: Preprocessing  # the one to store, with the meaning of 16-bit values settled
+    problems: Sequence[str]  # for the user: leaks, and what was left out or assumed
+
+
+def load_training_data(
+    data: Path,
+    preprocessing: Preprocessing,
+    *,
+    val_data: Path | None = None,
+    images: Path | None = None,
+    merge_classes: Sequence[Sequence[str]] = (),
+    rename_classes: Mapping[str, str] | None = None,
+) -> TrainingData:
+    """Reads, checks and splits `data`: class folders, a CSV index or MosMed's folder.
+
+    Args:
+        val_data: Validates on this set (its own val split, if it has splits) instead.
+        images: The folder from which a CSV index's paths start.
+        merge_classes: Groups of labels that each become one class, as [("CT-3", "CT-4")].
+        rename_classes: New names for labels, as {"1": "COVID"}. Applied before merging.
+    """
+    problems: list[str] = []
+    entries = read_index(data, images, rename_classes, problems)
+    class_names = name_classes([entry.label for entry in entries], merge_classes, problems)
+    if len(class_names) < 2:
+        raise UserError(
+            f"{data} has only the class {class_names[0]!r}. Training needs two or more: "
+            "give the folder that holds the class folders."
+        )
+    if val_data:
+        if any(entry.split == "val" for entry in entries):
+            problems.append(f"The val split of {data} is left out, since {val_data} replaces it.")
+        entries = [entry for entry in entries if entry.split != "val"]
+        entries += _as_validation(read_index(val_data, images, rename_classes, problems), val_data)
+    reading = _Reading(entries, class_names, preprocessing, problems)
+    splits = reading.checked_splits()
+    for name in ("train", "val"):
+        if not splits[name]:
+            raise UserError(
+                f"{data} leaves nothing for the {name} split. Give a train split with at least "
+                "three patients in a class, or give the train and val splits yourself."
+            )
+    train, val, test = (reading.slice_set(splits[name]) for name in SPLITS)
+    return TrainingData(train, val, test, class_names, reading.preprocessing, problems)
+
+
+def load_evaluation_data(
+    data: Path,
+    preprocessing: Preprocessing,
+    class_names: Sequence[str],
+    *,
+    split: str | None = None,
+    images: Path | None = None,
+    rename_classes: Mapping[str, str] | None = None,
+) -> tuple[SliceSet, list[str]]:
+    """The slices of one split, labelled with a model's classes, and the problems found.
+
+    `split` is train, val, test or all. One that the data does not give is made as in training.
+    None means the data's own test split if it gives one, and otherwise all.
+    """
+    problems: list[str] = []
+    entries = read_index(data, images, rename_classes, problems)
+    given = {entry.split for entry in entries}
+    name = _checked_split(split or ("test" if "test" in given else "all"))
+    if name in given:
+        entries = [entry for entry in entries if entry.split == name]
+    reading = _Reading(entries, class_names, preprocessing, problems)
+    if name in given or name == "all":
+        return reading.slice_set(with_patients(reading.scans)), problems
+    scans = assign_splits(reading.scans, problems)[name]
+    if not scans:
+        raise UserError(f"{data} has no {name} split, and none can be made. Use --split=all.")
+    problems.append(
+        f"{data} gives no {name} split, so it is made as in training: {len(scans)} of "
+        f"{len(entries)} inputs. --split=all takes them all."
+    )
+    return reading.slice_set(scans), problems
+
+
+def summary(
+    data: Path,
+    preprocessing: Preprocessing | None = None,
+    *,
+    split: str | None = None,
+    images: Path | None = None,
+    merge_classes: Sequence[Sequence[str]] = (),
+    rename_classes: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """What training would use of `split` (by default, all), in slices, and every problem found."""
+    wanted = _checked_split(split or "all")
+    problems: list[str] = []
+    entries = read_index(data, images, rename_classes, problems)
+    class_names = name_classes([entry.label for entry in entries], merge_classes, problems)
+    # The slices are only counted, so they need not be kept at full size.
+    small = dataclasses.replace(preprocessing or Preprocessing(), image_size=1)
+    reading = _Reading(entries, class_names, small, problems, tolerate_unreadable=True)
+    splits = {
+        name: scans for name, scans in reading.checked_splits().items() if wanted in (name, "all")
+    }
+    return {
+        **_counts(reading.slice_set([scan for scans in splits.values() for scan in scans])),
+        "splits": {name: _counts(reading.slice_set(scans)) for name, scans in splits.items()},
+        "problems": problems,
+    }
+
+
+class _Reading:
+    """The scans of some entries, with what is needed to turn them into sets of slices."""
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        class_names: Sequence[str],
+        preprocessing: Preprocessing,
+        problems: list[str],
+        tolerate_unreadable: bool = False,
+    ) -> None:
+        classes = match_classes([entry.label for entry in entries], class_names)
+        entries = [dataclasses.replace(entry, label=classes[entry.label]) for entry in entries]
+        self.class_names, self.problems = class_names, problems
+        self.preprocessing = fit_to_images(
+            preprocessing, [entry.path for entry in entries], problems
+        )
+        self.store = SliceStore(preprocessing.size)
+        self.scans, failures = read_scans(entries, self.preprocessing, self.store, problems)
+        if failures and not tolerate_unreadable:
+            others = f" {len(failures) - 1} more inputs fail too; check_data lists them."
+            raise UserError(failures[0] + (others if len(failures) > 1 else ""))
+        problems += failures
+
+    def checked_splits(self) -> dict[str, list[Scan]]:
+        splits = assign_splits(self.scans, self.problems)
+        self.problems += find_leaks(splits)
+        for name, scans in splits.items():
+            present = {scan.entry.label for scan in scans}
+            if absent := [label for label in self.class_names if label not in present]:
+                self.problems.append(
+                    f"The {name} split has no {first_few(absent)}. Add patients, or join a rare "
+                    "class to another with merge_classes."
+                )
+        return splits
+
+    def slice_set(self, scans: Sequence[Scan]) -> SliceSet:
+        samples = [
+            Sample(
+                scan.entry.path,
+                number,
+                self.class_names.index(scan.entry.label),
+                scan.entry.study,
+                str(scan.entry.patient),
+                key,
+            )
+            for scan in scans
+            for number, key in zip(scan.slice_numbers, scan.store_keys, strict=True)
+        ]
+        return SliceSet(samples, self.class_names, self.preprocessing, self.store)
+
+
+def _as_validation(entries: Sequence[Entry], source: Path) -> list[Entry]:
+    chosen = [entry for entry in entries if entry.split in (None, "val")]
+    if not chosen:
+        raise UserError(f"{source} has splits, but no val split. Add one, or give another set.")
+    return [dataclasses.replace(entry, split="val") for entry in chosen]
+
+
+def _checked_split(split: str) -> str:
+    name = "all" if split.casefold() == "all" else split_named(split)
+    if name is None:
+        raise UserError(f"The split {split!r} must be train, val, test or all.")
+    return name
+
+
+def _counts(slices: SliceSet) -> dict[str, Any]:
+    counts = collections.Counter(slices.labels.tolist())
+    return {
+        "images": len(slices),
+        "studies": len(set(slices.studies)),
+        "classes": {name: counts[label] for label, name in enumerate(slices.class_names)},
+    }

@@ -1,0 +1,31 @@
+"""Lists a data set's entries, whichever layout it has."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from keras_advrobust.classification.data.class_folders import read_class_folders
+from keras_advrobust.classification.data.csv_index import read_csv_index
+from keras_advrobust.classification.data.entries import Entry
+from keras_advrobust.errors import UserError
+
+_AUTHORS_INDEX = "MetaInfo.csv"
+
+
+def read_index(
+    data: Path, images: Path | None, rename_classes: Mapping[str, str] | None, problems: list[str]
+) -> list[Entry]:
+    """Sorted by path, so that the order of an index's rows does not change the splits."""
+    if (data / _AUTHORS_INDEX).is_file():
+        data = data / _AUTHORS_INDEX
+    if not data.is_file():
+        entries = read_class_folders(data, problems)
+    elif data.suffix.lower() in {".csv", ".tsv", ".txt"}:
+        entries = read_csv_index(data, images, problems)
+    else:
+        raise UserError(f"{data} is not a data set. Give a folder of class folders or a CSV index.")
+    names = {str(old).casefold(): new for old, new in (rename_classes or {}).items()}
+    return [
+        dataclasses.replace(entry, label=names.get(entry.label.casefold(), entry.label))
+        for entry in sorted(entries, key=lambda entry: entry.path)
+    ]

@@ -1,0 +1,61 @@
+"""Finds the images, volume files and DICOM series under a path."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from keras_advrobust.classification.data import dicom
+from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.images import IMAGE_SUFFIXES
+
+TIFF_SUFFIXES = frozenset({".tif", ".tiff"})
+INPUT_KINDS = "PNG, JPEG or TIFF images, NIfTI volumes or DICOM files"
+
+
+def is_nifti(path: Path) -> bool:
+    return path.name.lower().endswith((".nii", ".nii.gz"))
+
+
+def is_volume(path: Path) -> bool:
+    return not _is_image(path) and (path.is_dir() or is_nifti(path) or dicom.is_dicom(path))
+
+
+def find_inputs(path: Path, problems: list[str] | None = None) -> list[Path]:
+    """The inputs at or under `path`, sorted. Other files are counted in `problems`."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Check the path.")
+    if path.is_file():
+        return [path]
+    inputs, others = [], []
+    for folder, files in _visible_files(path):
+        dicom_files = []
+        for file in files:
+            if _is_image(file) or is_nifti(file):
+                inputs.append(file)
+            elif dicom.is_dicom(file):
+                dicom_files.append(file)
+            elif file.suffix.lower() != ".csv":
+                others.append(file)
+        inputs += [folder] if dicom.form_one_scan(dicom_files) else dicom_files
+    if not inputs:
+        raise UserError(f"{path} holds no {INPUT_KINDS}. Check the path.")
+    if others and problems is not None:
+        problems.append(
+            f"{len(others)} files are not {INPUT_KINDS} and are left out: {first_few(others)}."
+        )
+    return sorted(inputs)
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES | TIFF_SUFFIXES
+
+
+def _visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[Path]]]:
+    """Follows links, from which data sets are often assembled, but not in circles."""
+    if folder.resolve() in above:
+        return
+    children = [
+        child for child in sorted(folder.iterdir()) if not child.name.startswith((".", "__MACOSX"))
+    ]
+    yield folder, [child for child in children if not child.is_dir()]
+    for child in filter(Path.is_dir, children):
+        yield from _visible_files(child, (*above, folder.resolve()))

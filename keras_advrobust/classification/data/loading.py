@@ -1,0 +1,138 @@
+"""Turns one image, volume file or DICOM series into network input."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from keras_advrobust.classification.data import sixteen_bit
+from keras_advrobust.classification.data.inputs import TIFF_SUFFIXES, is_volume
+from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSAL, Preprocessing
+from keras_advrobust.classification.data.tiff import decode_tiff
+from keras_advrobust.classification.data.volumes import read_volume
+from keras_advrobust.errors import UserError
+from keras_advrobust.images import FORMATS
+
+_Converter = Callable[[Preprocessing, tf.Tensor], tf.Tensor]
+_CHANNELS_LAST = [None, None, None]
+_INPUT_SPECS: dict[_Converter, tf.TensorSpec] = {
+    Preprocessing.from_bytes: tf.TensorSpec([], tf.string),
+    Preprocessing.from_pixels: tf.TensorSpec(_CHANNELS_LAST, tf.uint8),
+    Preprocessing.from_sixteen_bit: tf.TensorSpec(_CHANNELS_LAST, tf.uint16),
+    Preprocessing.from_intensities: tf.TensorSpec(_CHANNELS_LAST, tf.float32),
+    Preprocessing.from_hounsfield: tf.TensorSpec([None, None], tf.float32),
+}
+_FILES_TO_INFER_FROM = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenedInput:
+    """The selected slices of an input, as the file stores them."""
+
+    path: Path
+    converter: _Converter
+    slices: Sequence[bytes | np.ndarray]
+    slice_numbers: Sequence[int] = (0,)  # counted from the feet
+    patient: str | None = None
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether `Preprocessing.from_bytes` reads the file as it is."""
+        return self.converter is Preprocessing.from_bytes
+
+    def images(self, preprocessing: Preprocessing) -> np.ndarray:
+        """float32 [slices, height, width, 3] in [0, 1]."""
+        convert = _traced(self.converter, preprocessing)
+        try:
+            return np.stack([convert(tf.constant(values)).numpy() for values in self.slices])
+        except tf.errors.InvalidArgumentError as error:
+            if SIXTEEN_BIT_REFUSAL in error.message:
+                raise UserError(f"{self.path}: {SIXTEEN_BIT_REFUSAL}") from error
+            raise UserError(
+                f"{self.path} is damaged, or is not TIFF, NIfTI, DICOM, {FORMATS}. "
+                "Replace or remove it."
+            ) from error
+
+
+def load_input(
+    path: Path, preprocessing: Preprocessing, problems: list[str] | None = None
+) -> np.ndarray:
+    """float32 [slices, height, width, 3] in [0, 1]. Remarks on the input go to `problems`."""
+    opened = open_input(path, preprocessing, [] if problems is None else problems)
+    return opened.images(preprocessing)
+
+
+def open_input(path: Path, preprocessing: Preprocessing, problems: list[str]) -> OpenedInput:
+    if not is_volume(path):
+        return _open_image(path)
+    volume = read_volume(path, problems)
+    numbers = preprocessing.select_slices(len(volume.hounsfield))
+    slices = list(volume.hounsfield[numbers].astype(np.float32))
+    return OpenedInput(
+        path, Preprocessing.from_hounsfield, slices, numbers.tolist(), volume.patient
+    )
+
+
+def fit_to_images(
+    preprocessing: Preprocessing, paths: Sequence[Path], problems: list[str]
+) -> Preprocessing:
+    """Settles what 16-bit values mean from a sample of the images, unless it is already set."""
+    if preprocessing.white_level is not None or preprocessing.hounsfield_offset is not None:
+        return preprocessing
+    sample = paths[:: max(1, len(paths) // _FILES_TO_INFER_FROM)]
+    values = np.concatenate([_sixteen_bit_values(path) for path in sample])
+    encoding = sixteen_bit.infer_encoding(values)
+    for name, value in encoding.items():
+        problems.append(
+            f"The 16-bit images hold {values.min()} to {values.max()}, so they are read with "
+            f"Preprocessing.{name} = {value}. If that is wrong, set Preprocessing.white_level, or "
+            "Preprocessing.hounsfield_offset (1024 for HU + 1024) to apply the window."
+        )
+    return Preprocessing.from_json(preprocessing.to_json() | encoding)
+
+
+def _open_image(path: Path) -> OpenedInput:
+    try:
+        encoded = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
+    if path.suffix.lower() not in TIFF_SUFFIXES:
+        return OpenedInput(path, Preprocessing.from_bytes, [encoded])
+    values = decode_tiff(encoded, path)
+    if values.dtype == np.uint8:
+        return OpenedInput(path, Preprocessing.from_pixels, [values])
+    if values.dtype == np.uint16:
+        return OpenedInput(path, Preprocessing.from_sixteen_bit, [values])
+    values = values.astype(np.float32)
+    if values.min() >= 0 and values.max() <= 1:
+        return OpenedInput(path, Preprocessing.from_intensities, [values])
+    if values.min() < -1 and values.max() > 1 and values.shape[-1] == 1:
+        return OpenedInput(path, Preprocessing.from_hounsfield, [values[..., 0]])
+    raise UserError(
+        f"{path} holds {values.min():g} to {values.max():g}, which is neither 0 to 1 nor "
+        "Hounsfield units. Save it with unsigned 8- or 16-bit values."
+    )
+
+
+def _sixteen_bit_values(path: Path) -> np.ndarray:
+    """A flat sample of a 16-bit image's values. Empty for any other input."""
+    values = np.zeros(0, np.uint16)
+    try:
+        if not is_volume(path):
+            opened = _open_image(path)
+            if opened.converter is Preprocessing.from_sixteen_bit:
+                values = np.ravel(opened.slices[0])
+            elif opened.is_encoded and sixteen_bit.is_sixteen_bit_png(opened.slices[0]):
+                values = np.ravel(tf.io.decode_png(opened.slices[0], channels=1, dtype=tf.uint16))
+    except (UserError, tf.errors.InvalidArgumentError):
+        pass  # reported with the other unreadable files, when all are read
+    return values[:: 1 + values.size // 50_000]
+
+
+@functools.lru_cache(maxsize=32)
+def _traced(converter: _Converter, preprocessing: Preprocessing) -> Callable[..., tf.Tensor]:
+    function = tf.function(lambda values: converter(preprocessing, values), autograph=False)
+    return function.get_concrete_function(_INPUT_SPECS[converter])

@@ -1,0 +1,49 @@
+"""The labelled slices of one split."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from keras_advrobust.classification.data.preprocessing import Preprocessing
+from keras_advrobust.classification.data.slice_store import SliceStore
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    path: Path
+    slice_number: int  # counted from the feet; 0 for an image
+    label: int
+    study: str
+    patient: str  # where the data names none, a group of similar slices
+    store_key: int | None  # None for an image that the pipeline decodes itself
+
+
+@dataclasses.dataclass(frozen=True)
+class SliceSet:
+    samples: Sequence[Sample]
+    class_names: Sequence[str]
+    preprocessing: Preprocessing
+    store: SliceStore
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """int32 [slices]: indices into `class_names`."""
+        return np.array([sample.label for sample in self.samples], np.int32)
+
+    @property
+    def studies(self) -> list[str]:
+        return [sample.study for sample in self.samples]
+
+    @property
+    def patients(self) -> list[str]:
+        return [sample.patient for sample in self.samples]
+
+    def at_most(self, count: int) -> "SliceSet":
+        """A fixed random part, in the same order, for a quick look."""
+        chosen = np.sort(np.random.RandomState(0).permutation(len(self))[:count])
+        return dataclasses.replace(self, samples=[self.samples[index] for index in chosen])

@@ -1,0 +1,140 @@
+"""Classification scores, with intervals that allow for the likeness of one patient's slices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+
+from keras_advrobust.errors import UserError
+
+_UPPER_QUANTILE = 0.975  # of a two-sided 95% interval
+
+
+def classification_metrics(
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    class_names: Sequence[str],
+    studies: Sequence[str] | None = None,
+    patients: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """Scores per slice, and the same under `per_study`: fractions of 1, or None if undefined.
+
+    Args:
+        labels: int [slices], indices into `class_names`.
+        probabilities: float [slices, classes].
+        studies: A study's answer is the mean of its slices' probabilities. If its slices differ
+            in label, each label is scored apart. By default each slice is a study.
+        patients: The units that the intervals take as independent. By default, the studies.
+    """
+    labels, probabilities = np.asarray(labels), np.asarray(probabilities, np.float64)
+    if not labels.size or probabilities.shape != (len(labels), len(class_names)):
+        raise ValueError(
+            f"Expected probabilities of shape ({len(labels)}, {len(class_names)}) for at least "
+            f"one slice, but got {probabilities.shape}."
+        )
+    if not np.isfinite(probabilities).all():
+        raise UserError("The model answers NaN or infinity. Train it with a lower learning rate.")
+    study_ids = np.arange(len(labels)) if studies is None else _numbered(studies)
+    patient_ids = study_ids if patients is None else _numbered(patients)
+    _, firsts, cases = np.unique(
+        study_ids * len(class_names) + labels, return_index=True, return_inverse=True
+    )
+    sums = np.stack([np.bincount(cases, column) for column in probabilities.T], axis=1)
+    means = sums / np.bincount(cases)[:, None]
+    return {
+        **_scores(labels, probabilities, class_names, patient_ids),
+        "per_study": _scores(labels[firsts], means, class_names, patient_ids[firsts]),
+    }
+
+
+def _scores(
+    labels: np.ndarray, probabilities: np.ndarray, class_names: Sequence[str], patients: np.ndarray
+) -> dict[str, Any]:
+    answers = probabilities.argmax(axis=1)
+    confusion = np.zeros((len(class_names),) * 2, int)
+    np.add.at(confusion, (labels, answers), 1)
+    counts = confusion.sum(axis=1)
+    correct = answers == labels
+    accuracy, accuracy_interval = _mean_rate(correct, np.zeros_like(labels), patients)
+    balanced, balanced_interval = _mean_rate(correct, labels, patients)
+    areas = [
+        roc_auc_score(labels == label, probabilities[:, label])
+        for label, count in enumerate(counts)
+        if 0 < count < len(labels)
+    ]
+    return {
+        "count": len(labels),
+        "accuracy": accuracy,
+        "accuracy_interval": accuracy_interval,
+        "balanced_accuracy": balanced,
+        "balanced_accuracy_interval": balanced_interval,
+        "AUC": _ratio(sum(areas), len(areas)),
+        "majority_class_rate": _ratio(counts.max(), len(labels)),
+        "per_class": {
+            name: _class_scores(confusion, label) for label, name in enumerate(class_names)
+        },
+        "confusion_matrix": confusion.tolist(),  # a row for each true class
+    }
+
+
+def _class_scores(confusion: np.ndarray, label: int) -> dict[str, Any]:
+    hits, count, answered = (
+        confusion[label, label],
+        confusion[label].sum(),
+        confusion[:, label].sum(),
+    )
+    others = confusion.sum() - count
+    return {
+        "sensitivity": _ratio(hits, count),
+        "specificity": _ratio(others - (answered - hits), others),
+        "F1": _ratio(2 * hits, count + answered),
+        "count": int(count),
+    }
+
+
+def _mean_rate(
+    correct: np.ndarray, strata: np.ndarray, patients: np.ndarray
+) -> tuple[float, list[float] | None]:
+    """The mean over the strata of the share that is correct, and its 95% interval.
+
+    The interval is Wilson's, for the number of independent slices that would have the variance
+    seen between patients. Unlike a bootstrap it keeps a width when every answer is right.
+    """
+    strata, patients = _numbered(strata), _numbered(patients)
+    sizes = np.bincount(strata)
+    rates = np.bincount(strata, correct) / sizes
+    rate = float(rates.mean())
+    slice_count, patient_count = len(correct), patients.max() + 1
+    if patient_count < 2:
+        return rate, None
+    weights = 1 / (len(sizes) * sizes[strata])
+    variance = np.sum(np.bincount(patients, weights * (correct - rates[strata])) ** 2)
+    if np.isin(rates, (0, 1)).all():  # no variance to go by: count a patient's slices as one
+        effective = 1 / np.sum(np.bincount(patients, weights) ** 2)
+    else:
+        effective = 1 / max(variance / (rate * (1 - rate)), np.sum(weights**2))
+        effective *= _precision(patient_count) / _precision(slice_count)
+    return rate, _wilson_interval(rate, effective)
+
+
+def _precision(count: int) -> float:
+    """Falls as `count` does, since a variance from few units is too low and itself uncertain."""
+    return (count - 1) / count / stats.t.ppf(_UPPER_QUANTILE, count - 1) ** 2
+
+
+def _wilson_interval(rate: float, count: float) -> list[float]:
+    """SciPy's takes whole counts only."""
+    spread = stats.norm.ppf(_UPPER_QUANTILE) ** 2 / count
+    centre = (rate + spread / 2) / (1 + spread)
+    radius = np.sqrt(spread * rate * (1 - rate) + spread**2 / 4) / (1 + spread)
+    return [float(np.clip(centre - radius, 0, rate)), float(np.clip(centre + radius, rate, 1))]
+
+
+def _numbered(names: Sequence[str] | np.ndarray) -> np.ndarray:
+    return np.unique(np.asarray(names), return_inverse=True)[1]
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
