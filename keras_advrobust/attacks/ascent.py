@@ -52,9 +52,20 @@ def ascend(
 
 def input_gradient(objective: Objective, candidates: tf.Tensor) -> tf.Tensor:
     """The gradient of each sample's loss for its image alone, with no weight gradients."""
+    _, _, gradient = evaluate_with_gradient(objective, lambda losses: losses, candidates)
+    return gradient
+
+
+def evaluate_with_gradient(
+    network: Callable[[tf.Tensor], tf.Tensor],
+    loss: Callable[[tf.Tensor], tf.Tensor],
+    candidates: tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The network's outputs, their losses and the `input_gradient`, all from one pass."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(candidates)
-        losses = objective(candidates)
+        outputs = network(candidates)
+        losses = loss(outputs)
     gradient = tape.gradient(losses, candidates, unconnected_gradients="zero")
     # The sign of NaN is NaN, and would spread to the image.
-    return tf.where(tf.math.is_nan(gradient), 0.0, gradient)
+    return outputs, losses, tf.where(tf.math.is_nan(gradient), 0.0, gradient)

@@ -1,0 +1,198 @@
+"""Checks for the signs that a model defeats the attacks without being robust."""
+
+from typing import TypedDict
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from keras_advrobust.attacks import inputs, losses
+from keras_advrobust.attacks.apgd import APGD
+from keras_advrobust.attacks.ascent import input_gradient
+from keras_advrobust.attacks.base import Attack, AttackResult, Progress
+from keras_advrobust.attacks.classifier import HIDDEN_LOGITS, Classifier
+from keras_advrobust.attacks.pgd import FGSM
+from keras_advrobust.attacks.search import largest_change
+from keras_advrobust.attacks.square import Square
+from keras_advrobust.attacks.tracing import trace_for_any_batch
+
+_APGD_STEPS = 30
+_SQUARE_QUERIES = 300
+_REPEATS = 5
+_ROUNDING = 1e-4
+_SAMPLING_NOISE = 0.02  # on the default sample, one image is luck and two are a sign
+_SQUARE_GAIN_IN_AUTOATTACK = 0.002
+
+
+class Finding(TypedDict):
+    """The outcome of one check, as JSON values."""
+
+    check: str
+    suspicious: bool
+    value: float
+    message: str  # what was measured and, if it is suspicious, what that means
+
+
+def check_gradient_masking(
+    model: keras.Model | Classifier,
+    images: ArrayLike,
+    labels: ArrayLike,
+    *,
+    epsilon: float = 8,
+    autoattack: AttackResult | None = None,
+    sample_size: int = 64,
+    batch_size: int = 64,
+    seed: int = 0,
+    progress: Progress = lambda *_: None,
+) -> list[Finding]:
+    """Runs every check. If one is suspicious, accuracy under attack may be overstated.
+
+    Args:
+        model: As for an attack.
+        images: Floats [N, H, W, C] in [0, 1].
+        labels: Class numbers [N] or one-hot rows [N, classes].
+        epsilon: In 8-bit levels.
+        autoattack: AutoAttack's result on these images, if at hand. It saves a run of Square.
+        sample_size: The checks that attack or take gradients use this many images, drawn at random.
+        batch_size: How many images go through the model at once.
+        seed: Of the sample and the attacks.
+        progress: Handed to the attacks.
+    """
+    classifier = Classifier.of(model)
+    images = inputs.checked_images(images)
+    logits = classifier.predict(images, batch_size)
+    labels = inputs.checked_labels(labels, *logits.shape)
+    constant_answer = _constant_answer(logits.argmax(1), labels)
+    sample = np.random.default_rng(seed).permutation(len(images))[:sample_size]
+    images, labels = images[sample], labels[sample]
+
+    apgd = APGD(classifier, steps=_APGD_STEPS, batch_size=batch_size, seed=seed)
+    fgsm = FGSM(classifier, batch_size=batch_size)
+    square = Square(classifier, queries=_SQUARE_QUERIES, batch_size=batch_size, seed=seed)
+    survivors = apgd(images, labels, epsilon=epsilon, progress=progress).robust
+
+    def gain_over_apgd(attack: Attack, epsilon: float) -> float:
+        if not survivors.any():
+            return 0.0
+        result = attack(images[survivors], labels[survivors], epsilon=epsilon, progress=progress)
+        return float((~result.robust).sum() / len(images))
+
+    if autoattack is None:
+        black_box = _black_box(gain_over_apgd(square, epsilon), _SAMPLING_NOISE)
+    else:
+        left = autoattack.notes["accuracy_after"]
+        black_box = _black_box(left["fab"] - left["square"], _SQUARE_GAIN_IN_AUTOATTACK)
+    return [
+        constant_answer,
+        _hidden_logits(classifier),
+        _random_output(classifier, images[:batch_size]),
+        _zero_gradient(classifier, images, labels, batch_size),
+        _single_step(gain_over_apgd(fgsm, epsilon)),
+        _smaller_budget(gain_over_apgd(apgd, epsilon / 2)),
+        _unlimited_budget(apgd(images, labels, epsilon=255, progress=progress).accuracy),
+        black_box,
+    ]
+
+
+def _finding(check: str, value: float, limit: float, measured: str, meaning: str) -> Finding:
+    suspicious = bool(value > limit)
+    message = f"{measured} {meaning}" if suspicious else measured
+    return Finding(check=check, suspicious=suspicious, value=float(value), message=message)
+
+
+def _constant_answer(answers: np.ndarray, labels: np.ndarray) -> Finding:
+    commonest = np.bincount(answers).argmax()
+    share, true_share = np.mean(answers == commonest), np.mean(labels == commonest)
+    return _finding(
+        "constant_answer",
+        share,
+        1 - (1 - true_share) / 10,  # it gives other answers a tenth as often as it should
+        f"The model answers class {commonest} for {share:.1%} of the images; "
+        f"{true_share:.1%} belong to it.",
+        "A constant answer withstands any attack: judge by balanced accuracy.",
+    )
+
+
+def _hidden_logits(classifier: Classifier) -> Finding:
+    return _finding(
+        "hidden_logits",
+        classifier.output_kind == HIDDEN_LOGITS,
+        0,
+        f"The model ends in {classifier.output_kind}.",
+        "Their logits are out of reach, and a probability of 0 or 1 has no gradient: "
+        "attack a version that returns logits.",
+    )
+
+
+def _random_output(classifier: Classifier, images: np.ndarray) -> Finding:
+    repeats = tf.math.l2_normalize([classifier.forward(images) for _ in range(_REPEATS)], axis=2)
+    spread = np.ptp(repeats.numpy(), axis=0).max()
+    return _finding(
+        "random_output",
+        spread,
+        _ROUNDING,
+        f"Normalised logits differ by {spread:.2g} between identical calls.",
+        "These attacks assume a deterministic model: turn its randomness off for inference.",
+    )
+
+
+def _zero_gradient(
+    classifier: Classifier, images: np.ndarray, labels: np.ndarray, batch_size: int
+) -> Finding:
+    @trace_for_any_batch
+    def is_flat(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        def objective(candidates: tf.Tensor) -> tf.Tensor:
+            return losses.log_odds_of_error(classifier.logits(candidates), labels)
+
+        return largest_change(input_gradient(objective, images)) == 0
+
+    batches = [slice(first, first + batch_size) for first in range(0, len(images), batch_size)]
+    share = np.concatenate([is_flat(images[rows], labels[rows]) for rows in batches]).mean()
+    return _finding(
+        "zero_gradient",
+        share,
+        0,
+        f"The gradient is zero, NaN or missing for {share:.1%} of the images.",
+        "Gradient attacks are blind there: look for rounding, thresholds or stop_gradient.",
+    )
+
+
+def _single_step(gain: float) -> Finding:
+    return _finding(
+        "single_step",
+        gain,
+        _SAMPLING_NOISE,
+        f"{gain:.1%} of the images withstand APGD but fall to FGSM.",
+        "Many steps should beat one, so the gradients mislead.",
+    )
+
+
+def _smaller_budget(gain: float) -> Finding:
+    return _finding(
+        "smaller_budget",
+        gain,
+        _SAMPLING_NOISE,
+        f"{gain:.1%} of the images withstand APGD but fall to it at half the budget.",
+        "A larger budget should never do worse, so the gradients mislead.",
+    )
+
+
+def _unlimited_budget(accuracy: float) -> Finding:
+    return _finding(
+        "unlimited_budget",
+        accuracy,
+        _SAMPLING_NOISE,
+        f"{accuracy:.1%} of the images withstand APGD with no limit on the change.",
+        "None should: the attack is stuck, or the model ignores its input.",
+    )
+
+
+def _black_box(gain: float, limit: float) -> Finding:
+    return _finding(
+        "black_box",
+        gain,
+        limit,
+        f"{gain:.1%} of the images withstand the gradient attacks but fall to Square.",
+        "Random search should not beat gradients, so the true accuracy may be lower still.",
+    )
