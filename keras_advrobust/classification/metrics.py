@@ -133,7 +133,7 @@ def _wilson_interval(rate: float, count: float) -> list[float]:
 
 
 def _numbered(names: Sequence[str] | np.ndarray) -> np.ndarray:
-    return np.unique(np.asarray(names), return_inverse=True)[1]
+    return np.unique(list(names), return_inverse=True)[1]
 
 
 def _ratio(part: float, whole: float) -> float | None:

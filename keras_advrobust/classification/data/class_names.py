@@ -2,9 +2,9 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
-from keras_advrobust.classification.data.entries import simplified
 from keras_advrobust.errors import UserError, first_few
 
 # A merged class is named after its parts, so a model's class names alone can repeat the merge.
@@ -17,9 +17,9 @@ def name_classes(
     """The classes in natural order. Each item of `merge` lists labels that become one class."""
     spellings = collections.defaultdict(list)
     for label, _ in collections.Counter(sorted(labels)).most_common():
-        spellings[label.casefold()].append(label)
+        spellings[_loosely(label)].append(label)
     problems += [
-        f"The labels {first_few(same)} differ only in case and are one class."
+        f"The labels {first_few(same)} differ only in case or punctuation and are one class."
         for same in spellings.values()
         if len(same) > 1
     ]
@@ -49,8 +49,7 @@ def match_classes(labels: Iterable[str], class_names: Sequence[str]) -> Mapping[
 
 
 def _find(label: str, class_names: Sequence[str]) -> str | None:
-    # The strictest comparison goes first, since punctuation alone tells HER2+ from HER2-.
-    for fold in (str, str.casefold, _loosely):
+    for fold in (str, _loosely):
         matches = [
             name for name in class_names if fold(label) in map(fold, [name, *name.split(_JOINER)])
         ]
@@ -60,8 +59,9 @@ def _find(label: str, class_names: Sequence[str]) -> str | None:
 
 
 def _loosely(name: str) -> str:
-    """Keeps a final sign, which is no mere punctuation."""
-    return simplified(name) + (name[-1] if name.endswith(("+", "-")) else "")
+    """Drops case and punctuation, but keeps HER2+ from HER2-, -1 from 1, and 1.5 from 15."""
+    meaningful = r"[^\W_]|[+<>≤≥]|^-|-$|(?<=\d)[.,-](?=\d)"
+    return "".join(re.findall(meaningful, unicodedata.normalize("NFKC", name).casefold())) or name
 
 
 def _natural_order(name: str) -> list[str | int]:

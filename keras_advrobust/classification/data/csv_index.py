@@ -19,7 +19,7 @@ _HEADINGS = {
     "split": ("split", "subset", "set"),
 }
 _DELIMITERS = ",;\t|"
-_NO_VALUE = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
+_NO_VALUE = re.compile(r"[-?]|n/?a|#n/a|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 def read_csv_index(index: Path, images: Path | None, problems: list[str]) -> list[Entry]:
@@ -41,7 +41,7 @@ def read_csv_index(index: Path, images: Path | None, problems: list[str]) -> lis
         if path is None:
             absent.append(f"{row['path']} (line {line})")
             continue
-        patient = _plain_number(row.get("patient", "")) or None
+        patient = _plain_number(row.get("patient", "")).casefold() or None
         # Study ids often restart for each patient.
         study = "/".join(filter(None, [patient, row.get("study")])) or str(path)
         if row.get("study"):
@@ -121,12 +121,12 @@ def _is_comment(cells: list[str]) -> bool:
 
 
 def _value(cell: str) -> str:
-    return "" if cell.casefold() in _NO_VALUE else cell
+    return "" if _NO_VALUE.fullmatch(cell) else cell
 
 
 def _plain_number(cell: str) -> str:
-    """Spreadsheets and pandas write 1 as 1.0."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+    """Spreadsheets, pandas and NumPy write 1 as 1.0 or 1.00e+00."""
+    return re.sub(r"^(\d+)([.,]0+)?([eE]\+00)?$", r"\1", cell)
 
 
 def _without_repeats(entries: list[Entry], index: Path, problems: list[str]) -> list[Entry]:

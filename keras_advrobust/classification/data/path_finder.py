@@ -35,7 +35,8 @@ class PathFinder:
             for found, parts in self._paths_by_name.get(wanted[-1], [])
             if parts[-len(wanted) :] == wanted[-len(parts) :]
         }
-        best = sorted(found for found, shared in matches.items() if shared == max(matches.values()))
+        longest = max(matches.values(), default=0)
+        best = sorted(found for found, shared in matches.items() if shared == longest)
         if len(best) > 1:
             raise UserError(f"{path} could be {first_few(best)}. Write its folder in the index.")
         if not best:
@@ -55,4 +56,4 @@ class PathFinder:
 
 def _folded_parts(path: Path) -> tuple[str, ...]:
     """Windows ignores case, and macOS stores accents apart from their letters."""
-    return tuple(unicodedata.normalize("NFC", part).casefold() for part in path.parts)
+    return tuple(unicodedata.normalize("NFKC", part).casefold() for part in path.parts)

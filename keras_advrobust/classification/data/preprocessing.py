@@ -103,7 +103,8 @@ class Preprocessing:
 
     def from_pixels(self, pixels: tf.Tensor) -> tf.Tensor:
         """From uint8 [any height, any width, 1 or 3]."""
-        return self.from_intensities(tf.cast(pixels, tf.float32) / 255)
+        # Only some graphs are optimised from a division to this, which rounds differently.
+        return self.from_intensities(tf.cast(pixels, tf.float32) * (1 / 255))
 
     def from_hounsfield(self, hounsfield: tf.Tensor) -> tf.Tensor:
         """From one slice [any height, any width] in Hounsfield units."""

@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -29,9 +30,9 @@ class Scan:
     store_keys: Sequence[int | None]  # None for an image that the pipeline decodes itself
     fingerprints: np.ndarray  # [slices, features]
 
-    def updated(self, **changes: str) -> "Scan":
+    def updated(self, **changes: Any) -> "Scan":
         """A copy with these fields of the entry changed."""
-        return dataclasses.replace(self, entry=Entry(**vars(self.entry) | changes))
+        return dataclasses.replace(self, entry=dataclasses.replace(self.entry, **changes))
 
 
 def read_scans(

@@ -86,10 +86,9 @@ def _choose_patients(scans: Sequence[Scan], wanted: dict[str, float]) -> set[str
     chosen = set()
     taken: collections.Counter[str] = collections.Counter()
     for label in sorted(by_class, key=lambda label: (wanted[label], label)):
-        patients = by_class[label]
         # Unlike the newer generators, RandomState promises the same numbers in every NumPy.
-        np.random.RandomState(_SEED).shuffle(patients)
-        for patient in patients[1:]:
+        order = np.random.RandomState(_SEED).permutation(len(by_class[label]))
+        for patient in (by_class[label][index] for index in order[1:]):
             comes_closer = taken[label] + labels[patient].count(label) / 2 < wanted[label]
             if comes_closer or not taken[label]:
                 chosen.add(patient)

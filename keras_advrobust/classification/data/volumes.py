@@ -1,6 +1,9 @@
 """Reads NIfTI and DICOM scans in Hounsfield units, all in one orientation."""
 
 import dataclasses
+import gzip
+import os
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -57,4 +60,24 @@ def _read_file(path: Path, reader: str) -> sitk.Image:
         raise UserError(f"{path} cannot be read ({reason}). Copy or export it again.") from error
     if image.GetDimension() > 3 or image.GetNumberOfComponentsPerPixel() > 1:
         raise UserError(f"{path} holds colour or several volumes. Save one CT volume per file.")
+    if is_nifti(path) and not _has_all_voxels(path, image):
+        raise UserError(f"{path} is cut off. Copy or download it again.")
     return sitk.JoinSeries([image]) if image.GetDimension() == 2 else image
+
+
+def _has_all_voxels(nifti: Path, image: sitk.Image) -> bool:
+    """ITK fills what a NIfTI file lacks with zeros, and says nothing."""
+    start, bits = (float(image.GetMetaData(key)) for key in ("vox_offset", "bitpix"))
+    needed = start + image.GetNumberOfPixels() * bits / 8
+    if nifti.suffix.lower() != ".gz":
+        return nifti.stat().st_size >= needed
+    with nifti.open("rb") as file:
+        # A gzip file ends with its unpacked size, which nearly always saves unpacking it again.
+        file.seek(-4, os.SEEK_END)
+        if int.from_bytes(file.read(), "little") == needed:
+            return True
+    try:
+        with gzip.open(nifti) as unpacked:
+            return unpacked.seek(0, os.SEEK_END) >= needed
+    except (EOFError, OSError, zlib.error):
+        return False
