@@ -1,0 +1,1 @@
+"""Robust image classification: CAP, the stages before it, data and metrics."""
