@@ -13,14 +13,20 @@ def trace_for_any_batch(function: Callable[..., Output]) -> Callable[..., Output
 
     Python numbers become tensors too, so only a new image size makes a new graph.
     """
-    graphs: dict[tuple[tf.TensorSpec, ...], Callable[..., Output]] = {}
+    graphs: dict[tuple[Any, ...], Callable[..., Output]] = {}
 
     def run(*arguments: Any) -> Output:
-        tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
-        signature = tf.nest.map_structure(_with_open_batch, tensors)
-        key = tuple(tf.nest.flatten(signature))
+        tensors = [tf.convert_to_tensor(value) for value in tf.nest.flatten(arguments)]
+        key = tuple(tuple(tensor.shape)[1:] for tensor in tensors)
         if key not in graphs:
-            graphs[key] = tf.function(function, input_signature=signature)
+
+            def with_flat_arguments(*values: tf.Tensor) -> Output:
+                return function(*tf.nest.pack_sequence_as(layout, values))
+
+            layout = tf.nest.map_structure(lambda _: None, arguments)
+            # AutoGraph would slow the tracing and turn a UserError into its own StagingError.
+            traced = tf.function(with_flat_arguments, autograph=False)
+            graphs[key] = traced.get_concrete_function(*map(_with_open_batch, tensors))
         return graphs[key](*tensors)
 
     return run
