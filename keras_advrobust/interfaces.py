@@ -1,5 +1,6 @@
 """All that the training loop and the commands know of a task."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -45,6 +46,7 @@ class Task(Protocol):
 
     model: keras.Model  # defines `train_step`
     predictor: Predictor  # shares the weights of `model`
+    backbone_weights: Sequence[keras.Variable]  # may train at a lower rate
     training_size: int
     score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
 
@@ -57,5 +59,5 @@ class Task(Protocol):
     def write_summaries(self, batch: Any) -> None:
         """Writes pictures and diagnostics to the default TensorBoard writer."""
 
-    def explain_input_error(self) -> None:
-        """Raises a UserError that names the file on which the input pipeline failed, if any."""
+    def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:
+        """Turns a failure of `batches` into a UserError that names the file."""

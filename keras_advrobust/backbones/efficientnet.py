@@ -117,7 +117,7 @@ class InvertedBottleneck(keras.layers.Layer):
             x = fused.swish(self.expand(x, training=training))
         x, mean = fused.swish_and_mean(self.depthwise(x, training=training))
         gate = tf.sigmoid(self.excite(fused.swish(self.squeeze(mean))))
-        x = self.project(x, gate, training=training)
+        x = self.project(x * gate, training=training)
         if self.drop is not None:
             x = self.drop(x, training=training)
         return x + inputs if self.residual else x

@@ -1,0 +1,26 @@
+"""Object detection: EfficientDet and Det-AdvProp."""
+
+from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
+from keras_advrobust.detection.data.splits import open_for_training
+from keras_advrobust.detection.det_advprop import DetAdvProp
+from keras_advrobust.detection.detector import Detector
+from keras_advrobust.detection.efficientdet import EfficientDet
+from keras_advrobust.detection.losses import DetectionLoss
+from keras_advrobust.detection.max_max_attack import MaxMaxAttack
+from keras_advrobust.detection.pretrained import from_imagenet
+from keras_advrobust.detection.targets import assign_targets
+from keras_advrobust.detection.task import DetectionTask
+
+__all__ = [
+    "Augmentation",
+    "DetAdvProp",
+    "DetectionLoss",
+    "DetectionTask",
+    "Detector",
+    "EfficientDet",
+    "MaxMaxAttack",
+    "assign_targets",
+    "from_imagenet",
+    "open_for_training",
+    "training_batches",
+]

@@ -83,9 +83,8 @@ class EfficientDet(keras.Model):
         anchor_scale: float | None = None,
         anchor_ratios: Sequence[float] = (1.0, 2.0, 0.5),
         name: str = "efficientdet",
-        **kwargs: Any,
     ) -> None:
-        super().__init__(name=name, **kwargs)
+        super().__init__(name=name)
         for value, choices in (variant, VARIANTS), (normalization, NORMALIZATIONS):
             if value not in choices:
                 raise UserError(f"'{value}' is not one of {', '.join(choices)}.")

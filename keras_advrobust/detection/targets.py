@@ -8,7 +8,8 @@ BACKGROUND = -1
 MATCH_IOU = 0.5
 
 Targets = dict[str, tf.Tensor]
-"""`classes`: int32 [..., anchors], a class index or -1. `boxes`: float32 codes [..., anchors, 4]."""
+"""`classes`: int32 [..., anchors], class indices or -1. `boxes`: float32 codes [..., anchors, 4].
+"""
 
 
 def assign_targets(anchors: tf.Tensor, boxes: tf.Tensor, classes: tf.Tensor) -> Targets:

@@ -57,36 +57,26 @@ class Conv(keras.layers.Layer):
         self.built = True
 
     def call(
-        self,
-        x: tf.Tensor,
-        gate: tf.Tensor | None = None,
-        scale: tf.Tensor | None = None,
-        shift: tf.Tensor | None = None,
+        self, x: tf.Tensor, scale: tf.Tensor | None = None, shift: tf.Tensor | None = None
     ) -> tf.Tensor:
-        """Returns `conv(x * gate) * scale + shift`. Only a 1×1 convolution takes a gate."""
+        """Returns `conv(x) * scale + shift`."""
         kernel = tf.convert_to_tensor(self.kernel)
         bias = None if self.bias is None else tf.convert_to_tensor(self.bias)
         if scale is not None:
             kernel *= scale[:, None] if self.depthwise else scale
             bias = shift if bias is None else bias * scale + shift
-        x = self._convolve(x, kernel, gate)
+        x = self._convolve(x, kernel)
         return x if bias is None else tf.nn.bias_add(x, bias)
 
     def normalized(
-        self,
-        x: tf.Tensor,
-        norm: SplitBatchNormalization,
-        training: bool | None,
-        gate: tf.Tensor | None = None,
+        self, x: tf.Tensor, norm: SplitBatchNormalization, training: bool | None
     ) -> tf.Tensor:
         """Returns `norm(self(x))`."""
         if norm.uses_batch_statistics(training):
-            return norm(self(x, gate), training=training)
-        return self(x, gate, *norm.scale_and_shift())
+            return norm(self(x), training=training)
+        return self(x, *norm.scale_and_shift())
 
-    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, gate: tf.Tensor | None) -> tf.Tensor:
-        if gate is not None:
-            return fused.gated_pointwise_conv(x, gate, kernel)
+    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if (self.size, self.stride, self.depthwise) == (1, 1, False):
             return fused.pointwise_conv(x, kernel)
         padding = "SAME"
@@ -110,7 +100,5 @@ class ConvNorm(keras.layers.Layer):
             self.norm = built_norm(outputs or inputs, "norm", epsilon)
         self.built = True
 
-    def call(
-        self, x: tf.Tensor, gate: tf.Tensor | None = None, training: bool | None = None
-    ) -> tf.Tensor:
-        return self.conv.normalized(x, self.norm, training, gate)
+    def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return self.conv.normalized(x, self.norm, training)

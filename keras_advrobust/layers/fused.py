@@ -68,17 +68,6 @@ def pointwise_conv(x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return tf.reshape(product, [*keras.ops.shape(x)[:-1], outputs])
 
 
-def gated_pointwise_conv(x: tf.Tensor, gate: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """`pointwise_conv(x * gate)` for a gate [B, 1, 1, C], applied to the smaller operand."""
-    batch, height, width, inputs = keras.ops.shape(x)
-    outputs = weights.shape[-1]
-    if not isinstance(height * width, int) or height * width <= outputs:
-        return pointwise_conv(x * gate, weights)
-    gated_weights = tf.reshape(gate, [batch, inputs, 1]) * tf.reshape(weights, [inputs, outputs])
-    product = tf.matmul(tf.reshape(x, [batch, height * width, inputs]), gated_weights)
-    return tf.reshape(product, [batch, height, width, outputs])
-
-
 def depthwise_conv(x: tf.Tensor, weights: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
     """A depthwise convolution with weights [k, k, C, 1], k odd."""
     if _enabled.get() and (stride, padding) == (1, "SAME") and not has_accelerator():

@@ -1,0 +1,67 @@
+"""The commands. A command's module imports TensorFlow only once its flags have been parsed."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from keras_advrobust.cli.process import prepare_process
+from keras_advrobust.errors import UserError
+from keras_advrobust.terminal import console, log
+
+COMMANDS = ("train", "evaluate", "predict", "export", "check_data", "import_weights", "benchmark")
+_USER_ERROR, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs `COMMAND [--flag=value ...]`, and returns the exit status."""
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name not in COMMANDS:
+        print(f"Usage: keras-advrobust {'|'.join(COMMANDS)} [--help]")
+        return 0 if name in ("-h", "--help") else _USER_ERROR
+    command = importlib.import_module(f"{__name__}.{name}")
+    values = flags.FlagValues()
+    command.define_flags(values)
+    if {"-h", "--help"} & set(rest):
+        print(
+            command.__doc__, *values.get_help(include_special_flags=False).split("\n")[2:], sep="\n"
+        )
+        return 0
+    _show_messages()
+    try:
+        _, *positional = values([name, *rest])
+        if len(positional) != getattr(command, "POSITIONAL_ARGUMENTS", 0):
+            raise flags.Error(f"Wrong arguments {positional}. Flags take the form --name=value")
+        prepare_process()
+        command.run(values, *positional)
+    except flags.Error as error:
+        return _fail(f"{str(error).rstrip('.')}. See --help.")
+    except UserError as error:
+        return _fail(str(error).split("\n  In call to configurable")[0])  # gin's addition
+    except OSError as error:
+        return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error))
+    except KeyboardInterrupt:
+        log.info("Interrupted.")
+        return _INTERRUPTED
+    return 0
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints above a progress bar, not through it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        text = f"Warning: {record.getMessage()}" if is_warning else record.getMessage()
+        console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
+
+
+def _show_messages() -> None:
+    log.handlers, log.propagate = [_ConsoleHandler()], False
+    log.setLevel(logging.INFO)
+
+
+def _fail(message: str) -> int:
+    console.print(f"Error: {message}", style="red", soft_wrap=True)
+    return _USER_ERROR

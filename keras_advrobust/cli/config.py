@@ -1,0 +1,145 @@
+"""Parses gin configs. This is the only module that knows gin: classes take plain arguments."""
+
+import contextlib
+import difflib
+import inspect
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+import keras
+
+import keras_advrobust
+from keras_advrobust import detection, training
+from keras_advrobust.detection.data.shapes import generate_shapes
+from keras_advrobust.errors import UserError
+from keras_advrobust.interfaces import Task
+from keras_advrobust.settings import require_count
+
+_PACKAGE = Path(keras_advrobust.__file__).parent
+SHIPPED = next(p for p in (_PACKAGE / "gin_configs", _PACKAGE.parent / "gin_configs") if p.is_dir())
+
+# A longer run of the same experiment may share its folder.
+_LENGTH_MACROS = ("EPOCHS", "STEPS")
+
+CONFIGURABLES: dict[str, Any] = {
+    item.__name__: gin.external_configurable(item, module="keras_advrobust")
+    for item in (
+        detection.Augmentation,
+        detection.DetAdvProp,
+        detection.DetectionLoss,
+        detection.DetectionTask,
+        detection.EfficientDet,
+        detection.MaxMaxAttack,
+        generate_shapes,
+        training.Optimization,
+        training.train,
+    )
+}
+
+
+@gin.configurable(module="keras_advrobust")
+def experiment(task: Any = None, seed: int = 0, data_help: Mapping[str, str] | None = None) -> Task:
+    """Builds the task. `data_help` maps a default data path to the way to get that data."""
+    if task is None:
+        raise UserError("The config names no task. Start from a shipped one, such as d0_ntg.gin.")
+    require_count("SEED", seed, least=0)
+    keras.utils.set_random_seed(seed)
+    try:
+        return task()
+    except UserError as error:
+        data = macro("DATA")
+        for path, text in (data_help or {}).items():
+            if data == path and path in str(error):
+                raise UserError(f"{error.args[0]} {text}") from error
+        raise
+
+
+def parse(files: Sequence[str], params: Sequence[str]) -> str:
+    """Replaces the current config, and returns the whole of the new one as text."""
+    if not files:
+        raise UserError("Name a config, such as --gin_file=gin_configs/d0_ntg.gin.")
+    gin.clear_config()
+    paths = [_locate(name) for name in files]
+    # An include is looked for in the working folder, beside the given files, then among ours.
+    gin.config._LOCATION_PREFIXES[:] = ["", *(str(path.parent) for path in paths), str(SHIPPED)]
+    sources = [(str(path), path) for path in paths] + [(f"--gin_params={p!r}", p) for p in params]
+    for origin, source in sources:
+        try:
+            text = source.read_text(encoding="utf-8-sig") if isinstance(source, Path) else source
+            with _no_root_log():
+                gin.parse_config(text)
+        except Exception as error:  # gin passes on whatever Python's tokenizer raises
+            raise UserError(_explain(origin, error)) from error
+    config = gin.config_str(max_line_length=10_000)
+    _check_macros(config)
+    return config
+
+
+def macro(name: str) -> Any:
+    return gin.query_parameter(f"%{name}")
+
+
+def differences(old: str, new: str) -> list[str]:
+    """The names of the settings that differ between two results of `parse`, length aside."""
+    changed = _bindings(old).items() ^ _bindings(new).items()
+    return sorted({name for name, _ in changed}.difference(_LENGTH_MACROS))
+
+
+@contextlib.contextmanager
+def _no_root_log() -> Iterator[None]:
+    """gin logs an error for each place in which it does not find an include."""
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _bindings(config: str) -> dict[str, str]:
+    return dict(re.findall(r"^([\w./]+) = (.*)$", config, re.MULTILINE))
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    shipped = SHIPPED / name.removeprefix("gin_configs/")
+    for candidate in path, shipped, shipped.with_name(f"{shipped.name}.gin"):
+        if candidate.is_file():
+            return candidate
+    hint = _did_you_mean(path.name, [file.name for file in SHIPPED.glob("*.gin")])
+    raise UserError(f"The config {name} does not exist.{hint}")
+
+
+def _check_macros(config: str) -> None:
+    """gin takes any misspelt macro for a new one, and would ignore it."""
+    bindings = _bindings(config)
+    defined = {name for name in bindings if "." not in name}
+    values = re.sub(r"""('|").*?\1""", "", "\n".join(bindings.values()))
+    used = set(re.findall(r"%(\w+)", values))
+    if not used:
+        return  # no task either, which has a message of its own
+    for name in sorted(defined - used):
+        raise UserError(f"Nothing in the config uses {name}.{_did_you_mean(name, sorted(used))}")
+    for name in sorted(used - defined):
+        raise UserError(f"The config uses %{name}, but never sets it.")
+
+
+def _explain(origin: str, error: Exception) -> str:
+    reason = str(error).strip().splitlines()[0].rstrip(".")
+    if match := re.search(r"No configurable matching (?:reference )?'@?([\w./]+)", reason):
+        return f"In {origin}: {reason}.{_did_you_mean(match[1], list(CONFIGURABLES))}"
+    if match := re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", reason):
+        parameters = list(inspect.signature(CONFIGURABLES.get(match[1], experiment)).parameters)
+        return f"In {origin}: {reason}.{_did_you_mean(match[2], parameters)}"
+    if isinstance(error, SyntaxError):
+        return f"In {origin}: {reason}. Write NAME = VALUE, with text values in quotes."
+    return f"In {origin}: {reason}."
+
+
+def _did_you_mean(name: str, known: Sequence[str]) -> str:
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]}?" if close else ""

@@ -1,0 +1,20 @@
+"""Exports a run's model for TF Serving, as OUTPUT/<next version>/saved_model.pb."""
+
+from absl import flags
+
+from keras_advrobust.cli import common_flags
+from keras_advrobust.terminal import log
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common_flags.define_model(values)
+    common_flags.define_path(values, "output", "TF Serving's model base path.", required=True)
+    common_flags.define_score_threshold(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    from keras_advrobust.serving.export import export
+
+    predictor = common_flags.load_predictor(values)
+    common_flags.require_output_folder(values)
+    log.info(f"Exported to {export(predictor, values.output)}.")

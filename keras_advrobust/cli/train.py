@@ -1,0 +1,46 @@
+"""Trains a model into a run folder. The same command, run again, resumes it."""
+
+from pathlib import Path
+
+from absl import flags
+
+from keras_advrobust.cli import common_flags
+from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.terminal import log
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common_flags.define_config(values)
+    common_flags.define_data(values, required=False)
+    common_flags.define_path(values, "val_data", "Default: a split or held-out part of --data.")
+    common_flags.define_path(values, "model_dir", "The run folder. Default: runs/<config name>.")
+
+
+def run(values: flags.FlagValues) -> None:
+    import tensorflow as tf
+
+    from keras_advrobust.cli import config
+    from keras_advrobust.run_folder import RunFolder
+
+    paths = {"DATA": values.data, "VAL_DATA": values.val_data, "IMAGES": values.images}
+    bindings = [f"{name} = {str(path.resolve())!r}" for name, path in paths.items() if path]
+    text = config.parse(values.gin_file, [*values.gin_params, *bindings])
+    name = "_".join(Path(file).stem for file in values.gin_file)
+    folder = RunFolder(values.model_dir or Path("runs", name))
+    if not folder.has_checkpoint():
+        folder.require_unused()
+    elif changed := config.differences(folder.config.read_text(encoding="utf-8"), text):
+        raise UserError(
+            f"{folder.path} holds a run with a different {first_few(changed)}. Choose another "
+            f"--model_dir, or resume with --gin_file={folder.config} --model_dir={folder.path}."
+        )
+    task = config.experiment()
+    log.info(f"Watch it with: tensorboard --logdir {folder.path}")
+    try:
+        metrics = config.CONFIGURABLES["train"](task, folder, config=text)
+    except tf.errors.ResourceExhaustedError as error:
+        raise UserError(
+            "Ran out of memory or disk space. For memory, lower BATCH_SIZE, IMAGE_SIZE "
+            "or DetAdvProp.micro_batch_size."
+        ) from error
+    log.info(f"Done. The best model, from step {metrics['step']}, is {folder.best_model}.")

@@ -1,0 +1,139 @@
+"""A detection data set in memory, the same whatever format it came from."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_advrobust.detection.data.sources import ImageSource
+from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.images import FORMATS, decode_image
+from keras_advrobust.terminal import log
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class LabelledImage:
+    name: str
+    boxes: np.ndarray  # float32 [N, 4], (ymin, xmin, ymax, xmax) in the upright image's pixels
+    classes: np.ndarray  # int32 [N], indices into the set's classes
+    crowd: np.ndarray  # bool [N]; left out of training, and neither hit nor miss in evaluation
+    areas: np.ndarray  # float32 [N] in pixels, for COCO's size ranges
+
+    def keep(self, rows: np.ndarray) -> "LabelledImage":
+        fields = self.boxes, self.classes, self.crowd, self.areas
+        return LabelledImage(self.name, *(field[rows] for field in fields))
+
+
+@dataclasses.dataclass(frozen=True)
+class DetectionSet:
+    origin: str  # for messages
+    classes: dict[int, str]  # the data's own ids and names, in the order of the class indices
+    images: list[LabelledImage]
+    source: ImageSource
+    notes: tuple[str, ...] = ()  # what reading left out or changed
+    held_out_from: str | None = None  # the fingerprint of the set that this was cut from
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def subset(self, indices: Sequence[int], origin: str) -> "DetectionSet":
+        """The images at the ascending `indices`."""
+        images = [self.images[index] for index in indices]
+        return DetectionSet(origin, self.classes, images, self.source.subset(indices))
+
+    def with_classes(self, classes: dict[int, str]) -> "DetectionSet":
+        """Renumbers the boxes to a model's classes, by name. Others are left out, and told."""
+        index_of = {name.casefold(): index for index, name in enumerate(classes.values())}
+        index_of |= {str(key): index for index, key in enumerate(classes) if _unnamed(self.classes)}
+        index_of |= {name: index for index, name in enumerate(classes.values())}
+        if _unnamed(classes):
+            names = [str(key) if str(key) in index_of else n for key, n in self.classes.items()]
+        else:
+            names = list(self.classes.values())
+        mapping = np.array(
+            [index_of.get(name, index_of.get(name.casefold(), -1)) for name in names], np.int32
+        )
+        counts = self.class_counts()
+        unknown = [n for n, index in zip(counts, mapping, strict=True) if index < 0 and counts[n]]
+        lost = sum(counts[name] for name in unknown)
+        if unknown and lost == sum(counts.values()):
+            raise UserError(
+                f"No class of {self.origin} ({first_few(unknown)}) is among the model's "
+                f"({first_few(list(classes.values()))}). Classes are matched by name."
+            )
+        if unknown:
+            log.warning(
+                f"{self.origin}: left out {lost} boxes of classes that the model does not have: "
+                f"{first_few(unknown, 10)}."
+            )
+        renumbered = (dataclasses.replace(i, classes=mapping[i.classes]) for i in self.images)
+        images = [image.keep(image.classes >= 0) for image in renumbered]
+        return dataclasses.replace(self, classes=classes, images=images)
+
+    def class_counts(self) -> dict[str, int]:
+        """The boxes of each class that training would use."""
+        used = np.concatenate([image.classes[~image.crowd] for image in self.images])
+        counts = np.bincount(used, minlength=len(self.classes)).tolist()
+        return dict(zip(self.classes.values(), counts, strict=True))
+
+    def fingerprint(self) -> str:
+        """Identifies the set by its image names and boxes, wherever it is stored."""
+        digest = hashlib.sha256()
+        for image in self.images:
+            digest.update(Path(image.name).name.encode() + image.boxes.tobytes())
+        return digest.hexdigest()
+
+    def check_images_decode(self) -> None:
+        """Decodes every image, and names those that fail."""
+
+        def decode(index: tf.Tensor, encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return index, tf.size(decode_image(encoded))
+
+        decoded = self.source.read().map(decode, tf.data.AUTOTUNE).ignore_errors()
+        good = {int(index) for index, _ in decoded.as_numpy_iterator()}
+        bad = [image.name for index, image in enumerate(self.images) if index not in good]
+        if bad:
+            raise UserError(
+                f"Cannot decode {first_few(bad)}: damaged, or not {FORMATS}. "
+                f"Replace each, or take it out of {self.origin}."
+            )
+
+    @contextlib.contextmanager
+    def naming_unreadable_images(self) -> Iterator[None]:
+        """Turns an input pipeline's failure on this set into a message that names the file."""
+        try:
+            yield
+        except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
+            self.check_images_decode()
+            raise
+
+
+def summarize(splits: dict[str, DetectionSet]) -> dict[str, Any]:
+    """Counts of what training would use, over all splits and for each."""
+    classes: collections.Counter[str] = collections.Counter()
+    for dataset in splits.values():
+        classes.update(dataset.class_counts())
+    images = [image for dataset in splits.values() for image in dataset.images]
+    return {
+        "images": len(images),
+        "boxes": classes.total(),
+        "crowd_boxes": sum(int(image.crowd.sum()) for image in images),
+        "empty_images": sum(bool(image.crowd.all()) for image in images),
+        "classes": dict(classes),
+        "splits": {
+            name: {"images": len(dataset), "boxes": sum(dataset.class_counts().values())}
+            for name, dataset in splits.items()
+        },
+        "problems": [note for dataset in splits.values() for note in dataset.notes],
+    }
+
+
+def _unnamed(classes: dict[int, str]) -> bool:
+    """Records without class text, and imported checkpoints, use their ids as names."""
+    return all(name == str(key) for key, name in classes.items())

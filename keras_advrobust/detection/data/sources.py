@@ -1,0 +1,72 @@
+"""Where a data set's encoded images come from: loose files or TFRecords."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+_SHUFFLE_BUFFER = 2048  # encoded images
+_OPEN_SHARDS = 16
+
+
+class ImageSource(Protocol):
+    def read(self, seed: tf.Tensor | None = None, skip: int | tf.Tensor = 0) -> tf.data.Dataset:
+        """One pass of (index, encoded image), less its first `skip` items.
+
+        The order is a function of the stateless `seed`, or the set's own without one.
+        """
+
+    def subset(self, indices: Sequence[int]) -> "ImageSource": ...
+
+
+@dataclasses.dataclass(frozen=True)
+class FileSource:
+    paths: Sequence[str]
+
+    def read(self, seed: tf.Tensor | None = None, skip: int | tf.Tensor = 0) -> tf.data.Dataset:
+        paths = tf.constant(self.paths)
+        return tf.data.Dataset.from_tensor_slices(_order(len(self.paths), seed)[skip:]).map(
+            lambda index: (index, tf.io.read_file(paths[index])), tf.data.AUTOTUNE
+        )
+
+    def subset(self, indices: Sequence[int]) -> "FileSource":
+        return FileSource([self.paths[index] for index in indices])
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordSource:
+    shards: Sequence[str]
+    compression: str
+    shard_starts: np.ndarray  # the number of records before each shard
+    index_of_record: np.ndarray  # each record's image index, or -1 if it is not in the set
+
+    def read(self, seed: tf.Tensor | None = None, skip: int | tf.Tensor = 0) -> tf.data.Dataset:
+        def open_shard(shard: tf.Tensor) -> tf.data.Dataset:
+            records = tf.data.TFRecordDataset(tf.gather(self.shards, shard), self.compression)
+            return records.enumerate(tf.gather(self.shard_starts, shard))
+
+        def parse(number: tf.Tensor, record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            feature = {"image/encoded": tf.io.FixedLenFeature([], tf.string)}
+            encoded = tf.io.parse_single_example(record, feature)["image/encoded"]
+            return tf.gather(self.index_of_record, number), encoded
+
+        shards = tf.data.Dataset.from_tensor_slices(_order(len(self.shards), seed))
+        images = shards.interleave(open_shard, 1 if seed is None else _OPEN_SHARDS).map(parse)
+        images = images.filter(lambda index, _: index >= 0)
+        if seed is not None:
+            buffer_seed = tf.cast(seed[0], tf.int64)
+            images = images.shuffle(_SHUFFLE_BUFFER, buffer_seed, reshuffle_each_iteration=False)
+        return images.skip(tf.cast(skip, tf.int64))
+
+    def subset(self, indices: Sequence[int]) -> "RecordSource":
+        records = np.flatnonzero(self.index_of_record >= 0)[list(indices)]
+        index_of_record = np.full_like(self.index_of_record, -1)
+        index_of_record[records] = np.arange(len(records))
+        return dataclasses.replace(self, index_of_record=index_of_record)
+
+
+def _order(count: int, seed: tf.Tensor | None) -> tf.Tensor:
+    order = tf.range(count, dtype=tf.int64)
+    return order if seed is None else tf.random.experimental.stateless_shuffle(order, seed)

@@ -1,0 +1,92 @@
+"""Networks that start from ImageNet weights, another run, or one of Google's checkpoints."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from keras_advrobust.backbones.efficientnet_weights import is_pytorch_style, load_timm_weights
+from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
+from keras_advrobust.detection.coco_classes import COCO_CHANNELS
+from keras_advrobust.detection.detector import Detector
+from keras_advrobust.detection.efficientdet import NORMALIZATIONS, EfficientDet
+from keras_advrobust.detection.google_checkpoint import GoogleCheckpoint
+from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.terminal import log
+
+MakeNetwork = Callable[..., EfficientDet]
+
+
+def from_imagenet(
+    num_classes: int, weights: str, make_network: MakeNetwork = EfficientDet
+) -> EfficientDet:
+    """A detector whose backbone has timm's weights, by name or from a folder.
+
+    The network takes on the normalisation and padding that those weights were trained with.
+    """
+    checkpoint = TimmCheckpoint.open(weights)
+    for name, known in NORMALIZATIONS.items():
+        if np.allclose([known.mean, known.std], [checkpoint.mean, checkpoint.std]):
+            style = is_pytorch_style(checkpoint)
+            network = make_network(num_classes, normalization=name, pytorch_style=style)
+            load_timm_weights(network.backbone, checkpoint)
+            return network
+    raise UserError(f"The weights {weights} use an unknown normalisation: mean {checkpoint.mean}.")
+
+
+def from_google_checkpoint(
+    path: Path,
+    normalization: str | None,
+    image_size: tuple[int, int],
+    make_network: MakeNetwork = EfficientDet,
+    class_names: Sequence[str] | None = None,
+) -> Detector:
+    """The detector in a checkpoint. Its classes are numbered from 1; 90 are taken for COCO's."""
+    checkpoint = GoogleCheckpoint(path)
+    if normalization is None:
+        raise UserError(
+            f"{path} does not record its normalisation. Set DetectionTask.checkpoint_normalization "
+            "to 'advprop' for Det-AdvProp weights, or to 'imagenet' for vanilla ones."
+        )
+    count = checkpoint.num_classes
+    if class_names is None:
+        numbers = [str(number) for number in range(1, count + 1)]
+        class_names = COCO_CHANNELS if count == len(COCO_CHANNELS) else numbers
+    if len(set(class_names)) != count or len(class_names) != count:
+        raise UserError(f"{path} has {count} classes, so it needs {count} different names.")
+    network = make_network(count, normalization=normalization, pytorch_style=False)
+    if unused := checkpoint.load_into(network):
+        log.info(f"Skipped {len(unused)} tensors that the detector lacks: {first_few(unused)}.")
+    return Detector(network, dict(enumerate(class_names, start=1)), image_size)
+
+
+def with_new_classes(
+    source: Detector, class_names: Sequence[str], make_network: MakeNetwork = EfficientDet
+) -> EfficientDet:
+    """A copy of a detector's network in which only the outputs for new classes start afresh."""
+    old = source.network
+    network = make_network(
+        len(class_names), normalization=old.normalization, pytorch_style=old.pytorch_style
+    )
+    if (network.variant, len(network.anchor_ratios)) != (old.variant, len(old.anchor_ratios)):
+        raise UserError(
+            f"INIT_FROM holds EfficientDet {old.variant} with {len(old.anchor_ratios)} anchor "
+            f"ratios, but the config asks for {network.variant} with "
+            f"{len(network.anchor_ratios)}. Set EfficientDet.variant and anchor_ratios to match."
+        )
+    old_index = {name: index for index, name in enumerate(source.classes.values())}
+    kept = {i: old_index[name] for i, name in enumerate(class_names) if name in old_index}
+    class_output = {id(weight) for weight in network.class_head.projection.weights}
+    for weight, old_weight in zip(network.weights, old.weights, strict=True):
+        value = old_weight.numpy()
+        if id(weight) in class_output:
+            fresh = weight.numpy().reshape(-1, network.num_classes)
+            fresh[:, list(kept)] = value.reshape(-1, old.num_classes)[:, list(kept.values())]
+            value = fresh.reshape(weight.shape)
+        weight.assign(value)
+    if new := [name for name in class_names if name not in old_index]:
+        log.info(
+            f"Re-initialised the class output for {len(new)} new classes ({first_few(new)}). "
+            "Every other weight is loaded."
+        )
+    return network

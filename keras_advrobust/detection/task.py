@@ -1,0 +1,153 @@
+"""Detection, as the training loop sees it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_advrobust import images as image_files
+from keras_advrobust.detection import pretrained
+from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
+from keras_advrobust.detection.data.splits import open_for_training
+from keras_advrobust.detection.det_advprop import Batch, DetAdvProp
+from keras_advrobust.detection.detector import Detector
+from keras_advrobust.detection.drawing import draw_detections
+from keras_advrobust.detection.efficientdet import EfficientDet
+from keras_advrobust.errors import UserError
+from keras_advrobust.interfaces import Metrics
+from keras_advrobust.layers import split_norms
+from keras_advrobust.run_folder import RunFolder
+from keras_advrobust.runtime import compile_for
+from keras_advrobust.settings import height_and_width
+from keras_advrobust.terminal import log
+
+SMALL_SET = 10_000  # images
+_PICTURES = 4
+
+
+class DetectionTask:
+    """Builds a detector for a data set, and feeds, validates and illustrates its training.
+
+    Args:
+        data: Whatever `open_for_training` reads, as are `val_data` and `images`.
+        image_size: A side, or (height, width).
+        make_network: Called with the class count.
+        make_model: Called with the network; returns the `DetAdvProp` that trains it.
+        augmentation: None takes the paper's.
+        backbone_weights: A timm name or folder. None trains from scratch.
+        init_from: A run folder or one of Google's checkpoints, used in place of those weights.
+        checkpoint_normalization: "advprop" or "imagenet", if `init_from` is such a checkpoint.
+        freeze_backbone_statistics: None does so when fine-tuning on under 10,000 images, where
+            refitted statistics make a detector fail on noisy or bright images.
+        max_detections: Per image.
+    """
+
+    score_path: Sequence[str] = ("clean", "AP")
+
+    def __init__(
+        self,
+        data: str | Path | None,
+        image_size: int | tuple[int, int],
+        val_data: str | Path | None = None,
+        images: str | Path | None = None,
+        make_network: pretrained.MakeNetwork = EfficientDet,
+        make_model: Callable[[EfficientDet], DetAdvProp] = DetAdvProp,
+        augmentation: Augmentation | None = None,
+        backbone_weights: str | None = None,
+        init_from: str | Path | None = None,
+        checkpoint_normalization: str | None = None,
+        freeze_backbone_statistics: bool | None = None,
+        max_detections: int = 100,
+    ) -> None:
+        size = height_and_width(image_size)
+        if data is None:
+            raise UserError("This config has no data of its own. Give yours with --data=PATH.")
+        paths = (Path(path) if path else None for path in (val_data, images))
+        self.training_set, self.validation_set = open_for_training(Path(data), *paths)
+        self.training_size = len(self.training_set)
+        self.augmentation = augmentation
+        classes = self.training_set.classes
+        log.info(
+            f"{self.training_size} training images, {len(self.validation_set)} validation images, "
+            f"{len(classes)} classes."
+        )
+
+        run = RunFolder(Path(init_from)) if init_from else None
+        if run is not None:
+            if run.is_run():
+                source = Detector.from_metadata(*run.load_model())
+            else:
+                source = pretrained.from_google_checkpoint(
+                    run.path, checkpoint_normalization, size, make_network
+                )
+            network = pretrained.with_new_classes(source, list(classes.values()), make_network)
+        elif backbone_weights:
+            network = pretrained.from_imagenet(len(classes), backbone_weights, make_network)
+        else:
+            network = make_network(len(classes))
+
+        if freeze_backbone_statistics is None:
+            is_pretrained = bool(init_from or backbone_weights)
+            freeze_backbone_statistics = is_pretrained and self.training_size < SMALL_SET
+        if freeze_backbone_statistics:
+            log.info("The backbone's BatchNorm statistics stay frozen.")
+            for norm in split_norms(network.backbone):
+                norm.frozen_statistics = True
+
+        self.model = make_model(network)
+        if run is not None and run.restore_auxiliary(self.model.auxiliary_weights):
+            log.info(f"Restored the auxiliary BatchNorm branch from {run.path}.")
+        self.backbone_weights = _with_all_branches(network.backbone)
+        self.predictor = Detector(
+            network,
+            classes,
+            size,
+            max_detections=max_detections,
+            trained_on=self.validation_set.held_out_from,
+        )
+
+    def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:
+        network, size = self.predictor.network, self.predictor.image_size
+        return training_batches(
+            self.training_set, network, size, batch_size, self.augmentation, seed, first_step
+        )
+
+    def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:
+        return self.training_set.naming_unreadable_images()
+
+    def validate(self) -> Metrics:
+        scores = self.predictor.score(self.validation_set)
+        self.predictor.score_threshold = scores.best_threshold() or Detector.score_threshold
+        return scores.as_metrics() | {"score_threshold": self.predictor.score_threshold}
+
+    def write_summaries(self, batch: Batch) -> None:
+        encoded = itertools.islice(self.validation_set.source.read(), _PICTURES)
+        for number, (_, data) in enumerate(encoded):
+            pixels = image_files.decode_image(data).numpy()
+            picture = draw_detections(pixels, self.predictor.predict(pixels))
+            picture.thumbnail((800, 800))
+            tf.summary.image(f"detections/{number}", np.asarray(picture)[None])
+        if self.model.attack is None:
+            return
+        batch = tf.nest.map_structure(lambda x: x[: self.model.micro_batch_size], batch)
+        probe = self._probe_attack(batch)
+        tf.summary.scalar("attack/loss_rise", probe["attack_rise"])
+        tf.summary.scalar("attack/loss_rise_of_random_signs", probe["noise_rise"])
+        clean, adversarial = batch[0], probe["images"]
+        perturbation = (tf.sign(adversarial - clean) + 1) / 2
+        pictures = tf.concat([clean, adversarial, perturbation], 2)
+        tf.summary.image("clean, adversarial, perturbation", pictures, max_outputs=2)
+
+    @functools.cached_property
+    def _probe_attack(self) -> Callable[[Batch], dict[str, tf.Tensor]]:
+        return compile_for(self.model, self.model.probe_attack)
+
+
+def _with_all_branches(layer: keras.Layer) -> Sequence[keras.Variable]:
+    branches = [branch for norm in split_norms(layer) for branch in norm.branches.values()]
+    return layer.weights + [weight for branch in branches for weight in branch.weights]

@@ -1,0 +1,102 @@
+"""The folder in which a run keeps its settings, models and progress."""
+
+import json
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import safetensors.numpy
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.files import atomic_path, write_json, write_text
+from keras_advrobust.interfaces import Predictor
+
+FORMAT_VERSION = 1
+_METADATA_MEMBER = "keras_advrobust.json"  # in the .keras archive, where Keras ignores it
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.config = path / "config.gin"
+        self.best_model = path / "model.keras"
+        self.last_model = path / "last.keras"
+        self.auxiliary = path / "auxiliary.safetensors"
+        self.metrics = path / "metrics.json"
+        self.history = path / "history.json"
+        self.checkpoints = path / "checkpoints"
+
+    def is_run(self) -> bool:
+        return self.manifest.is_file()
+
+    def has_checkpoint(self) -> bool:
+        return (self.checkpoints / "checkpoint").is_file()
+
+    def require_unused(self) -> None:
+        """Passes only if nothing of value could be overwritten."""
+        if self.is_run():
+            used = self.has_checkpoint() or self.best_model.exists()
+        else:
+            used = self.path.is_file() or any(self.path.glob("[!.]*"))
+        if used:
+            raise UserError(f"{self.path} is already in use. Choose another --model_dir.")
+
+    def create(self, config: str, classes: object) -> None:
+        write_json(self.manifest, {"format_version": FORMAT_VERSION, "classes": classes})
+        write_text(self.config, config)
+
+    def read_manifest(self) -> dict[str, Any]:
+        if not self.is_run():
+            problem = "has no run.json" if self.path.exists() else "does not exist"
+            raise UserError(
+                f"The run folder {self.path} {problem}. "
+                "Name a folder that train or import_weights wrote."
+            )
+        try:
+            manifest = json.loads(self.manifest.read_bytes())
+            is_newer = manifest["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.manifest} is damaged: {error}.") from error
+        if is_newer:
+            raise UserError(f"{self.path} was written by a newer keras-advrobust. Upgrade it.")
+        return manifest
+
+    def save_model(self, predictor: Predictor, last: bool = False) -> None:
+        """Saves the plain network, with everything that prediction needs in the same file."""
+        with atomic_path(self.last_model if last else self.best_model) as draft:
+            predictor.network.save(draft)
+            with zipfile.ZipFile(draft, "a") as archive:
+                archive.writestr(_METADATA_MEMBER, json.dumps(predictor.metadata()))
+
+    def load_model(self, last: bool = False) -> tuple[keras.Model, dict[str, Any]]:
+        """The network, whose class must have been imported, and its predictor's metadata."""
+        self.read_manifest()
+        path = self.last_model if last else self.best_model
+        if not path.is_file():
+            raise UserError(f"{path} does not exist yet. Training writes it at each evaluation.")
+        try:
+            with zipfile.ZipFile(path) as archive:
+                metadata = json.loads(archive.read(_METADATA_MEMBER))
+            return keras.saving.load_model(path, compile=False), metadata
+        except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
+            raise UserError(f"{path} is damaged, or was not saved by keras-advrobust.") from error
+
+    def save_auxiliary(self, weights: Sequence[keras.Variable]) -> None:
+        """Saves the weights that training needs beside the best model's."""
+        with atomic_path(self.auxiliary) as draft:
+            draft.write_bytes(safetensors.numpy.save({w.path: w.numpy() for w in weights}))
+
+    def restore_auxiliary(self, weights: Sequence[keras.Variable]) -> bool:
+        """Sets `weights` from the saved ones, and says whether there were any."""
+        if not (weights and self.auxiliary.is_file()):
+            return False
+        try:
+            saved = safetensors.numpy.load_file(self.auxiliary)
+            for weight in weights:
+                weight.assign(saved[weight.path])
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise UserError(f"{self.auxiliary} is damaged. Delete it to do without.") from error
+        return True
