@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gin
+import pytest
+
+from keras_advrobust.cli import COMMANDS, config, main
+from keras_advrobust.detection.efficientdet import VARIANTS
+
+TOOLS = Path(__file__).parents[2] / "tools"
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in config.SHIPPED.glob("*.gin")))
+def test_every_config_has_the_common_macros_and_reads_back(name, tmp_path):
+    text = config.parse([name], [])
+    for macro in "IMAGE_SIZE", "BATCH_SIZE", "EPOCHS", "STEPS", "SEED":
+        assert f"\n{macro} = " in text
+    (tmp_path / "config.gin").write_text(text)
+    assert config.parse([str(tmp_path / "config.gin")], []) == text
+
+
+@pytest.mark.parametrize("manner", ["vanilla", "tg", "ntg"])
+@pytest.mark.parametrize("size", range(6))
+def test_paper_configs_match_their_names(size, manner):
+    config.parse([f"gin_configs/d{size}_{manner}.gin"], [])
+    assert gin.query_parameter("EfficientDet.variant") == f"d{size}"
+    assert config.macro("IMAGE_SIZE") == VARIANTS[f"d{size}"].image_size
+    attack = gin.get_bindings("DetAdvProp")["attack"]
+    expected = None if manner == "vanilla" else (1, manner == "tg")
+    assert (attack and (attack.epsilon, attack.targeted)) == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [
+        ("--gin_params=EPOCH=3", "Did you mean EPOCHS?"),
+        ("--gin_params=MaxMaxAtack.epsilon=2", "Did you mean MaxMaxAttack?"),
+        ("--gin_params=EfficientDet.varient='d1'", "Did you mean variant?"),
+        ("--gin_params=INIT_FROM=runs/a", "text values in quotes"),
+        ("--gin_params=IMAGE_SIZE=(1,2,3)", "IMAGE_SIZE must be"),
+        ("--gin_file=d4_ngt.gin", "Did you mean d4_"),
+        ("--data=nowhere", "nowhere does not exist"),
+        ("--date=nowhere", "Did you mean: data"),
+        ("--gin_params=SEED=1", "unzip all three in data/coco"),
+    ],
+)
+def test_a_mistake_gets_one_message(flag, expected, error_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert expected in error_of(["train", "--gin_file=gin_configs/d4_ntg.gin", flag])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_folder_from_the_future_or_from_nowhere_is_refused(error_of, tmp_path):
+    assert "does not exist" in error_of(["export", f"--model_dir={tmp_path}/x", "--output=y"])
+    (tmp_path / "run.json").write_text('{"format_version": 99}')
+    assert "Upgrade" in error_of(["export", f"--model_dir={tmp_path}", "--output=y"])
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_does_not_import_tensorflow(command):
+    arguments = [sys.executable, "-X", "importtime", TOOLS / f"{command}.py", "--help"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "  --" in result.stdout
+    assert "tensorflow" not in result.stderr
+
+
+def test_benchmark_prints_one_json_line(capsys):
+    assert main(["benchmark", "vanilla", "--model=tiny", "--size=32", "--repeats=1"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["first_s"] > figures["median_s"] > 0
+    assert figures["peak_mb"] > 0

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_advrobust.detection import Augmentation, EfficientDet, training_batches
+from keras_advrobust.detection.data.splits import open_for_evaluation
+from tests.detection.data.writers import make_scenes, write_coco, write_records
+
+STILL = Augmentation((1.0, 1.0), flip_left_right=False)
+
+
+@pytest.fixture(scope="module")
+def network():
+    return EfficientDet(3, "tiny")
+
+
+def take(dataset, network, count, **options):
+    batches = training_batches(dataset, network, (64, 64), 3, **options).take(count)
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches)
+
+
+@pytest.mark.parametrize("write", [write_coco, write_records])
+def test_each_epoch_has_every_image_with_its_own_labels(write, network, tmp_path):
+    counts = np.array([2, 0, 130, 1, 0, 3])
+    dataset = open_for_evaluation(write(tmp_path, make_scenes(counts=counts)))
+    images, targets = take(dataset, network, 6, augmentation=STILL)
+    numbers = np.round(images[:, 0, 0, 0] * 255 / 20).astype(int)  # told by the grey level
+    epochs = numbers.reshape(3, 6)
+    np.testing.assert_array_equal(np.sort(epochs), [range(6)] * 3)
+    assert len({tuple(epoch) for epoch in epochs}) == 3
+    np.testing.assert_array_equal(targets["classes"].max(1), np.minimum(counts[numbers], 3) - 1)
+
+
+@pytest.mark.parametrize("write", [write_coco, write_records])
+def test_a_later_start_gives_the_same_batches(write, network, tmp_path):
+    dataset = open_for_evaluation(write(tmp_path, make_scenes()))
+    whole = take(dataset, network, 5, seed=3)
+    later = take(dataset, network, 3, seed=3, first_step=2)
+    np.testing.assert_equal(later, tf.nest.map_structure(lambda x: x[6:], whole))
+    assert not np.array_equal(take(dataset, network, 5, seed=4)[0], whole[0])
+
+
+def test_crowd_boxes_are_not_targets(network, tmp_path):
+    def crowd_the_bees(document):
+        for annotation in document["annotations"]:
+            annotation["iscrowd"] = int(annotation["category_id"] == 3)
+
+    dataset = open_for_evaluation(write_coco(tmp_path, make_scenes(), crowd_the_bees))
+    _, targets = take(dataset, network, 2, augmentation=STILL)
+    assert set(np.unique(targets["classes"])) == {-1, 0, 2}

@@ -1,0 +1,57 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from keras_advrobust.detection.data.splits import open_for_evaluation, open_for_training
+from keras_advrobust.errors import UserError
+from tests.detection.data.writers import make_scenes, write_coco, write_records, write_voc
+
+
+def names(dataset):
+    return [Path(image.name).name for image in dataset.images]
+
+
+@pytest.mark.parametrize("write", [write_coco, write_records])
+def test_split_folders_are_found_and_test_is_never_used_for_validation(write, tmp_path):
+    for folder, count in ("train", 7), ("valid", 3), ("test", 2):
+        write(tmp_path / folder, make_scenes(counts=[3] * count))
+    assert [len(part) for part in open_for_training(tmp_path)] == [7, 3]
+    assert len(open_for_evaluation(tmp_path)) == 2
+    shutil.rmtree(tmp_path / "valid")
+    assert [len(part) for part in open_for_training(tmp_path)] == [6, 1]
+
+
+def test_voc_image_sets_as_windows_saves_them(tmp_path):
+    write_voc(tmp_path, make_scenes())
+    (tmp_path / "ImageSets/Main").mkdir(parents=True)
+    (tmp_path / "ImageSets/Main/train.txt").write_bytes(b"\xef\xbb\xbfimage 2\r\n\r\nimage 1 \r\n")
+    (tmp_path / "ImageSets/Main/val.txt").write_text("JPEGImages\\image 0.jpg\n")
+    training, validation = open_for_training(tmp_path)
+    assert (names(training), names(validation)) == (["image 2.jpg", "image 1.jpg"], ["image 0.jpg"])
+    with pytest.raises(UserError, match="no split 'test', only: train, val"):
+        open_for_evaluation(tmp_path, "test")
+
+
+@pytest.mark.parametrize("write", [write_voc, write_records])
+def test_held_out_part_is_stable_and_is_what_its_model_is_scored_on(write, tmp_path):
+    scenes = make_scenes(counts=[3] * 12)
+    training, validation = open_for_training(write(tmp_path / "a", scenes))
+    assert (len(training), len(validation)) == (10, 2)
+    assert not set(names(training)) & set(names(validation))
+    encoded = {scene[0]: scene[1] for scene in scenes}
+    for index, data in validation.source.read():
+        assert data == encoded[names(validation)[index].split(" in ")[0]]
+    moved = write(tmp_path / "b", scenes)
+    assert names(open_for_evaluation(moved, "val")) == names(validation)
+    assert len(open_for_evaluation(moved, trained_on=validation.held_out_from)) == 2
+    assert len(open_for_evaluation(moved, trained_on="another set")) == 12
+
+
+def test_classes_are_matched_by_name_not_by_id(tmp_path):
+    dataset = open_for_evaluation(write_coco(tmp_path, make_scenes(counts=[3])))
+    matched = dataset.with_classes({0: "BEE", 1: "wasp", 2: "ant"})
+    assert matched.images[0].classes.tolist() == [2, 0]
+    with pytest.raises(UserError, match="matched by name"):
+        dataset.with_classes({0: "cat", 3: "dog"})
+    assert dataset.with_classes({3: "3", 7: "7"}).images[0].classes.tolist() == [0, 1]

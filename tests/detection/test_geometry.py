@@ -1,0 +1,87 @@
+"""Anchors, matching, the canvas and NMS."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keras_advrobust.detection import Augmentation, assign_targets
+from keras_advrobust.detection.anchors import anchor_boxes, decode_boxes, encode_boxes
+from keras_advrobust.detection.canvas import place_on_canvas
+from keras_advrobust.detection.postprocess import select_detections
+from tests.detection.plain import iou
+
+ANCHORS = anchor_boxes((40, 56), (3, 4), 2.0, (1, 2, 0.5))
+seeds = st.integers(0, 2**31 - 1)
+
+
+def random_boxes(random, count):
+    corner = random.uniform(0, 30, (count, 2))
+    return np.hstack([corner, corner + random.uniform(1, 30, (count, 2))]).astype("float32")
+
+
+def test_first_anchors_of_d0():
+    first = anchor_boxes((512, 512), (3, 4, 5, 6, 7), 4.0, (1, 2, 0.5))[:2]
+    expected = [(-12, -12, 20, 20), (-7.314, -18.627, 15.314, 26.627)]
+    np.testing.assert_allclose(first, expected, atol=1e-3)
+
+
+@given(seeds)
+def test_decoding_inverts_encoding(seed):
+    boxes = random_boxes(np.random.default_rng(seed), len(ANCHORS))
+    decoded = decode_boxes(encode_boxes(boxes, ANCHORS), ANCHORS)
+    np.testing.assert_allclose(decoded, boxes, atol=1e-3)
+
+
+@given(seeds, st.integers(0, 6))
+def test_matching_equals_a_plain_search(seed, count):
+    boxes = random_boxes(np.random.default_rng(seed), count)
+    targets = assign_targets(ANCHORS, boxes, np.arange(count))
+    overlaps = np.array([[iou(a, b) for b in boxes] for a in ANCHORS])
+    expected = np.array([row.argmax() if (row >= 0.5).any() else -1 for row in overlaps])
+    for box in reversed(range(count)):
+        expected[overlaps[:, box].argmax()] = box
+    np.testing.assert_array_equal(targets["classes"], expected)
+    positive = expected >= 0
+    decoded = decode_boxes(targets["boxes"], ANCHORS).numpy()
+    np.testing.assert_allclose(decoded[positive], boxes[expected[positive]], atol=1e-3)
+
+
+@given(seeds, st.integers(40, 150), st.integers(40, 150))
+def test_boxes_follow_their_pixels_through_augmentation(seed, height, width):
+    top, left, bottom, right = height // 5, width // 3, height * 3 // 4, width * 4 // 5
+    image = np.zeros((height, width, 3), np.uint8)
+    image[top:bottom, left:right] = 255
+    box = tf.constant([[top, left, bottom, right]], tf.float32)
+    augment = Augmentation((0.5, 2.0), flip_up_down=True)
+    canvas, moved = augment(tf.constant(image), box, (64, 96), (0.0, 0.0, 0.0), [seed, 0])
+    rows, columns = np.nonzero(canvas[..., 0] > 0.3)
+    painted = rows.min(), columns.min(), rows.max() + 1, columns.max() + 1
+    np.testing.assert_allclose(moved[0], painted, atol=1.5)
+
+
+@pytest.mark.parametrize(("shape", "filled"), [((49, 98), (32, 64)), ((1000, 1), (64, 1))])
+def test_canvas_keeps_the_shape_and_pads_bottom_and_right(shape, filled):
+    image = tf.fill([*shape, 3], np.uint8(255))
+    expected = np.broadcast_to([0.1, 0.2, 0.3], (64, 64, 3)).copy()
+    expected[: filled[0], : filled[1]] = 1
+    canvas = place_on_canvas(image, (64, 64), (0.1, 0.2, 0.3)).canvas
+    np.testing.assert_allclose(canvas, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [1, 5, 40])  # 40 gives more pairs than there are candidates
+def test_soft_nms_equals_a_plain_per_class_loop(classes):
+    logits = np.random.normal(-4, 2, (1, len(ANCHORS), classes)).astype("float32")
+    codes = np.random.normal(0, 0.3, (1, len(ANCHORS), 4)).astype("float32")
+    outputs = {"class_logits": tf.constant(logits), "box_codes": tf.constant(codes)}
+    found = select_detections(outputs, ANCHORS, max_detections=30)
+
+    boxes, scores = decode_boxes(codes[0], ANCHORS).numpy(), 1 / (1 + np.exp(-logits[0]))
+    for rank in range(30):
+        anchor, index = np.unravel_index(scores.argmax(), scores.shape)
+        assert found["classes"][0, rank] == index
+        assert found["scores"][0, rank].numpy() == pytest.approx(scores[anchor, index], abs=1e-4)
+        np.testing.assert_allclose(found["boxes"][0, rank], boxes[anchor], atol=1e-4)
+        scores[:, index] *= [np.exp(-(iou(box, boxes[anchor]) ** 2) / 0.5) for box in boxes]
+        scores[anchor, index] = 0

@@ -1,0 +1,51 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_advrobust.training import Optimization, WeightAverage
+
+
+def rates(optimizer, steps):
+    def at(step):
+        optimizer.iterations.assign(step)
+        return float(optimizer.learning_rate)
+
+    return [at(step) for step in steps]
+
+
+def test_warm_up_then_cosine_at_a_rate_that_follows_the_batch():
+    optimizer = Optimization().build(batch_size=128, steps=1100, steps_per_epoch=100)
+    expected = [0.016, 0.088, 0.16, 0.08, 0, 0]
+    assert rates(optimizer, [0, 50, 100, 600, 1100, 2000]) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(("steps", "peak_step"), [(1, 0), (8, 2)])
+def test_a_short_run_still_reaches_the_peak(steps, peak_step):
+    optimizer = Optimization("adam", 0.01, 4).build(16, steps, steps_per_epoch=1000)
+    assert rates(optimizer, [peak_step]) == pytest.approx([0.02])
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_backbone_weights_move_at_their_own_rate(name):
+    backbone, head = weights = [keras.Variable([0.0]) for _ in range(2)]
+    optimizer = Optimization(name, backbone_rate_factor=0.1).build(64, 10, 1, [backbone])
+    optimizer.build(weights)
+    tf.function(lambda: optimizer.apply([tf.ones(1)] * 2, weights))()
+    assert head.numpy() < 0
+    assert backbone.numpy() == pytest.approx(0.1 * head.numpy())
+
+
+def test_weight_average_ramps_and_swaps_exactly():
+    weights = [keras.Variable(np.zeros((2, 3), "float32")), keras.Variable(0.0, trainable=False)]
+    average, expected = WeightAverage(weights, decay=0.5), 0.0
+    for step, value in enumerate(np.random.rand(20).astype("float32")):
+        for weight in weights:
+            weight.assign(np.full(weight.shape, value))
+        average.update()
+        decay = min(0.5, (1 + step) / (10 + step))
+        expected = decay * expected + (1 - decay) * value
+    with average.swapped_in():
+        for weight in weights:
+            np.testing.assert_allclose(weight.numpy(), expected, rtol=1e-5)
+    assert all((weight.numpy() == value).all() for weight in weights)
