@@ -7,6 +7,11 @@ class UserError(ValueError):
     """A mistake in the user's files or settings. The message names the cause and the cure."""
 
 
+def message_of(error: UserError) -> str:
+    """The message without the trail of calls that gin appends to any exception."""
+    return str(error).split("\n  In call to configurable")[0]
+
+
 def first_few(items: Sequence[object], limit: int = 3) -> str:
     """Lists the first items for a message, and counts the rest."""
     shown = ", ".join(str(item) for item in items[:limit])

@@ -22,7 +22,7 @@ def decode_image(encoded: tf.Tensor) -> tf.Tensor:
             tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE"),
             _exif_orientation(encoded),
         ),
-        lambda: tf.io.decode_image(encoded, channels=3, expand_animations=False),
+        lambda: _decode_other(encoded),
     )
     return tf.ensure_shape(image, [None, None, 3])
 
@@ -43,6 +43,15 @@ def list_images(folder: Path) -> list[Path]:
         if path.suffix.lower() in IMAGE_SUFFIXES
         and path.is_file()
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+
+
+def _decode_other(encoded: tf.Tensor) -> tf.Tensor:
+    # The WebP decoder cannot drop an alpha channel itself.
+    return tf.cond(
+        tf.strings.substr(encoded, 0, 4) == b"RIFF",
+        lambda: tf.io.decode_image(encoded, expand_animations=False)[..., :3],
+        lambda: tf.io.decode_image(encoded, channels=3, expand_animations=False),
     )
 
 

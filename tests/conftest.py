@@ -27,6 +27,12 @@ def _seeded():
 
 
 @pytest.fixture(scope="session")
+def two_replicas():
+    """One strategy serves all tests: a second would reuse the first one's collective keys."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture(scope="session")
 def shared():
     """The folder of real data and reference outputs."""
     if "ADVROBUST_SHARED" not in os.environ:

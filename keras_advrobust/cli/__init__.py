@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from keras_advrobust.cli.process import prepare_process
-from keras_advrobust.errors import UserError
+from keras_advrobust.errors import UserError, message_of
 from keras_advrobust.terminal import console, log
 
 COMMANDS = ("train", "evaluate", "predict", "export", "check_data", "import_weights", "benchmark")
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except flags.Error as error:
         return _fail(f"{str(error).rstrip('.')}. See --help.")
     except UserError as error:
-        return _fail(str(error).split("\n  In call to configurable")[0])  # gin's addition
+        return _fail(message_of(error))
     except OSError as error:
         return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error))
     except KeyboardInterrupt:

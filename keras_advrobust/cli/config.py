@@ -15,7 +15,7 @@ import keras
 import keras_advrobust
 from keras_advrobust import detection, training
 from keras_advrobust.detection.data.shapes import generate_shapes
-from keras_advrobust.errors import UserError
+from keras_advrobust.errors import UserError, message_of
 from keras_advrobust.interfaces import Task
 from keras_advrobust.settings import require_count
 
@@ -25,8 +25,8 @@ SHIPPED = next(p for p in (_PACKAGE / "gin_configs", _PACKAGE.parent / "gin_conf
 # A longer run of the same experiment may share its folder.
 _LENGTH_MACROS = ("EPOCHS", "STEPS")
 
-CONFIGURABLES: dict[str, Any] = {
-    item.__name__: gin.external_configurable(item, module="keras_advrobust")
+_PLAIN: dict[str, Any] = {
+    item.__name__: item
     for item in (
         detection.Augmentation,
         detection.DetAdvProp,
@@ -38,6 +38,9 @@ CONFIGURABLES: dict[str, Any] = {
         training.Optimization,
         training.train,
     )
+}
+CONFIGURABLES = {
+    name: gin.external_configurable(item, module="keras_advrobust") for name, item in _PLAIN.items()
 }
 
 
@@ -54,7 +57,7 @@ def experiment(task: Any = None, seed: int = 0, data_help: Mapping[str, str] | N
         data = macro("DATA")
         for path, text in (data_help or {}).items():
             if data == path and path in str(error):
-                raise UserError(f"{error.args[0]} {text}") from error
+                raise UserError(f"{message_of(error)} {text}") from error
         raise
 
 
@@ -132,7 +135,7 @@ def _explain(origin: str, error: Exception) -> str:
     if match := re.search(r"No configurable matching (?:reference )?'@?([\w./]+)", reason):
         return f"In {origin}: {reason}.{_did_you_mean(match[1], list(CONFIGURABLES))}"
     if match := re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", reason):
-        parameters = list(inspect.signature(CONFIGURABLES.get(match[1], experiment)).parameters)
+        parameters = list(inspect.signature(_PLAIN.get(match[1], experiment)).parameters)
         return f"In {origin}: {reason}.{_did_you_mean(match[2], parameters)}"
     if isinstance(error, SyntaxError):
         return f"In {origin}: {reason}. Write NAME = VALUE, with text values in quotes."

@@ -76,7 +76,7 @@ class DetAdvProp(keras.Model):
         return self.network(images, training=training)
 
     def train_step(self, data: Batch) -> Logs:
-        gradients, logs = self.compute_gradients(data)
+        gradients, logs = self.compute_gradients(_without_sample_weight(data))
         replicas = tf.distribute.get_replica_context()
         count = replicas.num_replicas_in_sync
         if count > 1:  # clipping must see the whole batch's gradient
@@ -87,7 +87,7 @@ class DetAdvProp(keras.Model):
         return self._track(logs)
 
     def test_step(self, data: Batch) -> Logs:
-        images, targets = data
+        images, targets = _without_sample_weight(data)
         losses = self.detection_loss(self.network(images, training=False), targets)
         class_loss, box_loss = (tf.reduce_sum(loss) for loss in losses)
         logs = {"loss": class_loss + box_loss, "class_loss": class_loss, "box_loss": box_loss}
@@ -194,6 +194,13 @@ class DetAdvProp(keras.Model):
         for tracker in trackers:
             tracker.update_state(logs[tracker.name])
         return {tracker.name: tracker.result() for tracker in trackers}
+
+
+def _without_sample_weight(data: Batch) -> Batch:
+    images, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    if targets is None or sample_weight is not None:
+        raise UserError("DetAdvProp takes batches of (images, targets), with no sample weights.")
+    return images, targets
 
 
 def _relative_rise(before: tf.Tensor, now: tf.Tensor) -> tf.Tensor:

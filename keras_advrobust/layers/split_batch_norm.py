@@ -141,7 +141,7 @@ class SplitBatchNormalization(keras.layers.Layer):
     def _affine_map(
         self, branch: Branch, mean: tf.Tensor, variance: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        scale = tf.math.rsqrt(tf.add(variance, self.epsilon)) * branch.gamma
+        scale = tf.divide(branch.gamma.value, tf.sqrt(tf.add(variance, self.epsilon)))
         return scale, tf.subtract(branch.beta, scale * mean)
 
 

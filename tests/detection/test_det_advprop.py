@@ -215,9 +215,9 @@ def test_micro_batches_average_their_gradients(toy_batch):
         np.testing.assert_allclose(gradient, (first + second) / 2, atol=1e-5)
 
 
-def test_two_replicas_take_the_step_of_two_micro_batches(toy_batch):
+def test_two_replicas_take_the_step_of_two_micro_batches(toy_batch, two_replicas):
     single = toy_model(micro_batch_size=2, clip_norm=0.5)
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas.scope():
         mirrored = toy_model(clip_norm=0.5)
     for model in single, mirrored:
         model.fit(tf.data.Dataset.from_tensors(toy_batch), verbose=0, shuffle=False)

@@ -108,8 +108,8 @@ def test_flag_crosses_a_foreign_model_and_branches_are_not_saved(tmp_path):
     np.testing.assert_array_equal(loaded(x), model(x))
 
 
-def test_synchronised_replicas_normalise_as_one_batch():
-    strategy, x = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), random(4, 2, 2, 3)
+def test_synchronised_replicas_normalise_as_one_batch(two_replicas):
+    strategy, x = two_replicas, random(4, 2, 2, 3)
     with strategy.scope():
         norm = built(synchronized=True)
         branch = norm.add_branch("other")

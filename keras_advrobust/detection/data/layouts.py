@@ -43,7 +43,7 @@ def find_splits(path: Path, images: Path | None = None) -> Readers:
     if images is not None and not images.is_dir():
         raise UserError(f"The image folder {images} does not exist.")
     if path.is_dir():
-        readers = _in_folder(path, images) or _in_split_folders(path, images)
+        readers = _in_folder(path, images)
     elif path.is_file():
         readers = _in_file(path, images)
     else:
@@ -75,6 +75,8 @@ def _in_folder(folder: Path, images: Path | None) -> Readers:
         for path in sorted(place.iterdir())
         if path.is_file() and not path.name.startswith(".")
     ]
+    if annotations == folder and (readers := _in_split_folders(folder, images)):
+        return readers
     if list_annotations(annotations):
         return _voc_splits(folder, annotations, images)
     documents = [path for path in files if path.suffix.lower() == ".json"]
@@ -84,8 +86,6 @@ def _in_folder(folder: Path, images: Path | None) -> Readers:
     if records:
         groups = _by_split(records).items()
         return {split: functools.partial(read_tfrecords, shards) for split, shards in groups}
-    if _child_splits(folder) and set(_by_split(documents)) == {WHOLE}:
-        return {}  # a stray JSON file beside train/ and val/
     groups = _by_split(documents).items()
     return {split: functools.partial(_read_only_one, paths, images) for split, paths in groups}
 

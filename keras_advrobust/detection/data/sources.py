@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import tensorflow as tf
 
-_SHUFFLE_BUFFER = 2048  # encoded images
+_SHUFFLE_BLOCK = 2048  # encoded images
 _OPEN_SHARDS = 16
 
 
@@ -52,12 +52,17 @@ class RecordSource:
             encoded = tf.io.parse_single_example(record, feature)["image/encoded"]
             return tf.gather(self.index_of_record, number), encoded
 
+        def shuffle(number: tf.Tensor, block: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            order = _order(tf.size(block[0], tf.int64), tf.random.fold_in(seed, -1 - number))
+            return tuple(tf.gather(column, order) for column in block)
+
         shards = tf.data.Dataset.from_tensor_slices(_order(len(self.shards), seed))
         images = shards.interleave(open_shard, 1 if seed is None else _OPEN_SHARDS).map(parse)
         images = images.filter(lambda index, _: index >= 0)
         if seed is not None:
-            buffer_seed = tf.cast(seed[0], tf.int64)
-            images = images.shuffle(_SHUFFLE_BUFFER, buffer_seed, reshuffle_each_iteration=False)
+            # Dataset.shuffle mixes in TensorFlow's global seed, and fails on a tensor if that is 0.
+            blocks = images.batch(_SHUFFLE_BLOCK).enumerate().map(shuffle).prefetch(1)
+            images = blocks.unbatch()
         return images.skip(tf.cast(skip, tf.int64))
 
     def subset(self, indices: Sequence[int]) -> "RecordSource":
@@ -67,6 +72,6 @@ class RecordSource:
         return dataclasses.replace(self, index_of_record=index_of_record)
 
 
-def _order(count: int, seed: tf.Tensor | None) -> tf.Tensor:
+def _order(count: int | tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor:
     order = tf.range(count, dtype=tf.int64)
     return order if seed is None else tf.random.experimental.stateless_shuffle(order, seed)

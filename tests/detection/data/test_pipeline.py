@@ -11,7 +11,7 @@ STILL = Augmentation((1.0, 1.0), flip_left_right=False)
 
 @pytest.fixture(scope="module")
 def network():
-    return EfficientDet(3, "tiny")
+    return EfficientDet(3, "tiny", anchor_scale=1.5)
 
 
 def take(dataset, network, count, **options):
