@@ -1,9 +1,8 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
-DEMO := runs/demo
 
-.PHONY: install test lint demo
+.PHONY: install test lint demo demo-cap
 
 install: .venv/installed
 
@@ -21,9 +20,17 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Trains the config $(1), then evaluates, predicts and exports on the folder $(2), with index $(3).
+define run_demo
+	$(BIN)/python tools/train.py --gin_file=gin_configs/$(1).gin
+	$(BIN)/python tools/evaluate.py --model_dir=runs/$(1) --data=$(2)$(3) --output=runs/$(1)/evaluation
+	$(BIN)/python tools/predict.py --model_dir=runs/$(1) --input=$(2)/test --output=runs/$(1)/predictions
+	$(BIN)/python tools/export.py --model_dir=runs/$(1) --output=runs/$(1)/export
+	@echo "Pictures: runs/$(1)/predictions/annotated. Curves: $(BIN)/tensorboard --logdir runs/$(1)"
+endef
+
 demo: install
-	$(BIN)/python tools/train.py --gin_file=gin_configs/demo.gin --model_dir=$(DEMO)
-	$(BIN)/python tools/evaluate.py --model_dir=$(DEMO) --data=data/shapes --output=$(DEMO)/evaluation
-	$(BIN)/python tools/predict.py --model_dir=$(DEMO) --input=data/shapes/test --output=$(DEMO)/predictions
-	$(BIN)/python tools/export.py --model_dir=$(DEMO) --output=$(DEMO)/export
-	@echo "Pictures: $(DEMO)/predictions/annotated. Curves: $(BIN)/tensorboard --logdir $(DEMO)"
+	$(call run_demo,demo,data/shapes)
+
+demo-cap: install
+	$(call run_demo,demo_cap,data/phantoms,/index.csv)

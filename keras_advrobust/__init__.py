@@ -7,8 +7,13 @@ from typing import Any
 def load(run_folder: str | Path, last: bool = False) -> Any:
     """Opens a run folder's best model, or its last one, ready to `predict` and `evaluate`."""
     # Imported here so that `--help` does not wait for TensorFlow.
-    from keras_advrobust.detection import Detector
     from keras_advrobust.run_folder import RunFolder
 
-    network, metadata = RunFolder(Path(run_folder)).load_model(last)
-    return {"detection": Detector}[metadata["task"]].from_metadata(network, metadata)
+    run = RunFolder(Path(run_folder))
+    if run.read_manifest()["task"] == "detection":
+        from keras_advrobust.detection import Detector
+
+        return Detector.from_metadata(*run.load_model(last))
+    from keras_advrobust.classification import SliceClassifier
+
+    return SliceClassifier.from_metadata(*run.load_model(last))

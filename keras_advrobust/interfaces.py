@@ -22,6 +22,16 @@ class Prediction:
     draw: Callable[[], Image.Image]  # the input, annotated with the answer
 
 
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A part of a run, with an optimizer and a learning-rate schedule of its own."""
+
+    name: str
+    make_model: Callable[[int], keras.Model]  # given the stage's steps; defines `train_step`
+    share: float = 1.0  # of the run's steps
+    rate_factor: float = 1.0
+
+
 class Predictor(Protocol):
     """A trained network with its classes, preprocessing and postprocessing."""
 
@@ -30,7 +40,8 @@ class Predictor(Protocol):
     def metadata(self) -> dict[str, Any]:
         """What must be stored beside the network to rebuild this object, as JSON values."""
 
-    def evaluate(self, data: Path, split: str | None, images: Path | None) -> Metrics: ...
+    def evaluate(self, data: Path, split: str | None, images: Path | None) -> Metrics:
+        """A task may take further keyword arguments, named as the command's flags are."""
 
     def find_inputs(self, path: Path) -> list[Path]:
         """Lists what `predict_file` can read at or under `path`."""
@@ -44,9 +55,9 @@ class Predictor(Protocol):
 class Task(Protocol):
     """A model to train together with its data."""
 
-    model: keras.Model  # defines `train_step`
-    predictor: Predictor  # shares the weights of `model`
-    backbone_weights: Sequence[keras.Variable]  # may train at a lower rate
+    stages: Sequence[Stage]
+    predictor: Predictor  # holds the network that the stages train
+    backbone_variables: Sequence[keras.Variable]  # may train at a lower rate
     training_size: int
     score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
 

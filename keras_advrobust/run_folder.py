@@ -44,8 +44,10 @@ class RunFolder:
         if used:
             raise UserError(f"{self.path} is already in use. Choose another --model_dir.")
 
-    def create(self, config: str, classes: object) -> None:
-        write_json(self.manifest, {"format_version": FORMAT_VERSION, "classes": classes})
+    def create(self, config: str, predictor: Predictor, stage_steps: Sequence[int] = ()) -> None:
+        identity = {key: predictor.metadata()[key] for key in ("task", "classes")}
+        manifest = {"format_version": FORMAT_VERSION, **identity, "stage_steps": stage_steps}
+        write_json(self.manifest, manifest)
         write_text(self.config, config)
 
     def read_manifest(self) -> dict[str, Any]:
@@ -71,9 +73,13 @@ class RunFolder:
             with zipfile.ZipFile(draft, "a") as archive:
                 archive.writestr(_METADATA_MEMBER, json.dumps(predictor.metadata()))
 
-    def load_model(self, last: bool = False) -> tuple[keras.Model, dict[str, Any]]:
+    def load_model(
+        self, last: bool = False, task: str | None = None
+    ) -> tuple[keras.Model, dict[str, Any]]:
         """The network, whose class must have been imported, and its predictor's metadata."""
-        self.read_manifest()
+        stored_task = self.read_manifest()["task"]
+        if task not in (None, stored_task):
+            raise UserError(f"{self.path} holds a model for {stored_task}, not for {task}.")
         path = self.last_model if last else self.best_model
         if not path.is_file():
             raise UserError(f"{path} does not exist yet. Training writes it at each evaluation.")

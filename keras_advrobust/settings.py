@@ -1,5 +1,7 @@
 """Checks of the settings that every config has."""
 
+from pathlib import Path
+
 from keras_advrobust.errors import UserError
 
 _SMALLEST_SIDE = 32
@@ -13,6 +15,12 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 def require_positive(name: str, value: object) -> None:
     if not isinstance(value, int | float) or not value > 0:
         raise UserError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def require_data(data: str | Path | None) -> Path:
+    if data is None:
+        raise UserError("This config has no data of its own. Give yours with --data=PATH.")
+    return Path(data)
 
 
 def height_and_width(image_size: int | tuple[int, int]) -> tuple[int, int]:

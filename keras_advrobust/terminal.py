@@ -1,7 +1,8 @@
 """Messages and progress bars, on standard error."""
 
+import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import rich.console
@@ -38,3 +39,26 @@ def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]
         for item in items:
             yield item
             bar.advance(task)
+
+
+@contextlib.contextmanager
+def titled_progress() -> Iterator[Callable[[str, float], None]]:
+    """Yields a function of a title and the share done. The bar restarts when the share falls."""
+    with progress_bar(transient=True) as bar:
+        task = bar.add_task("", total=100, status="")
+
+        def report(title: str, share: float) -> None:
+            if 100 * share < bar.tasks[0].completed:
+                bar.reset(task, status="")
+            bar.update(task, description=title, completed=int(100 * share))
+
+        yield report
+
+
+@contextlib.contextmanager
+def warn_of() -> Iterator[list[str]]:
+    """Yields a list for problems, and logs them at the end."""
+    problems: list[str] = []
+    yield problems
+    for problem in problems:
+        log.warning(problem)

@@ -63,7 +63,7 @@ def check_gradient_masking(
     images = inputs.checked_images(images)
     logits = classifier.predict(images, batch_size)
     labels = inputs.checked_labels(labels, *logits.shape)
-    constant_answer = _constant_answer(logits.argmax(1), labels)
+    constant = constant_answer(logits.argmax(1), labels)
     sample = np.random.default_rng(seed).permutation(len(images))[:sample_size]
     images, labels = images[sample], labels[sample]
 
@@ -84,7 +84,7 @@ def check_gradient_masking(
         left = autoattack.notes["accuracy_after"]
         black_box = _black_box(left["fab"] - left["square"], _SQUARE_GAIN_IN_AUTOATTACK)
     return [
-        constant_answer,
+        constant,
         _hidden_logits(classifier),
         _random_output(classifier, images[:batch_size]),
         _zero_gradient(classifier, images, labels, batch_size),
@@ -101,7 +101,8 @@ def _finding(check: str, value: float, limit: float, measured: str, meaning: str
     return Finding(check=check, suspicious=suspicious, value=float(value), message=message)
 
 
-def _constant_answer(answers: np.ndarray, labels: np.ndarray) -> Finding:
+def constant_answer(answers: np.ndarray, labels: np.ndarray) -> Finding:
+    """Whether predicted classes [N] have collapsed to one, given the true ones [N]."""
     commonest = np.bincount(answers).argmax()
     share, true_share = np.mean(answers == commonest), np.mean(labels == commonest)
     return _finding(

@@ -1,4 +1,4 @@
-"""benchmark WORKLOAD: times det_advprop, vanilla or detect on random images, and prints JSON."""
+"""benchmark WORKLOAD: times det_advprop, vanilla, detect, cap or pgd on random images, as JSON."""
 
 import json
 import resource
@@ -15,7 +15,12 @@ POSITIONAL_ARGUMENTS = 1
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("model", None, "Default: d0.", values)
+    flags.DEFINE_string(
+        "model",
+        None,
+        "d0 (the default) to d7; visformer_tiny (the default) or deit_tiny_patch16_224.",
+        values,
+    )
     flags.DEFINE_integer("batch", 4, "Images in a step.", 1, None, values)
     flags.DEFINE_integer("classes", 90, "The detector's classes.", 1, None, values)
     flags.DEFINE_integer("size", None, "The images' side. Default: the model's.", 32, None, values)

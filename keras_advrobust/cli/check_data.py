@@ -11,18 +11,26 @@ from keras_advrobust.cli.tables import print_table
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_data(values, required=True)
     flags.DEFINE_string("split", None, "train, val or test. Default: every split.", values)
+    text = "Default: detection if the data has box labels."
+    flags.DEFINE_enum("task", None, ["detection", "classification"], text, values)
     flags.DEFINE_bool("json", False, "Print JSON.", values)
 
 
 def run(values: flags.FlagValues) -> None:
-    from keras_advrobust.detection.data.splits import check_data
+    from keras_advrobust.detection.data import layouts, splits
 
-    summary = check_data(values.data, values.split, values.images)
+    task = values.task or ("detection" if layouts.has_labels(values.data) else "classification")
+    if task == "detection":
+        summary = splits.check_data(values.data, values.split, values.images)
+    else:
+        from keras_advrobust.classification.data import datasets
+
+        summary = datasets.summary(values.data, split=values.split, images=values.images)
     if values.json:
         print(json.dumps(summary, indent=2))
         return
-    splits = summary["splits"]
-    header = ["Split", *next(iter(splits.values()))]
-    print_table(header, ([name, *counts.values()] for name, counts in splits.items()))
+    parts = summary["splits"]
+    header = [key for key, value in next(iter(parts.values())).items() if isinstance(value, int)]
+    print_table(["Split", *header], ([name, *map(parts[name].get, header)] for name in parts))
     print_table(["Class", "count"], summary["classes"].items())
     print(*summary["problems"] or ["No problems found."], sep="\n")

@@ -30,7 +30,7 @@ def define_config(values: flags.FlagValues) -> None:
 
 
 def define_data(values: flags.FlagValues, required: bool) -> None:
-    text = "A COCO JSON file, a Pascal VOC folder, TFRecords, or a folder that holds them."
+    text = "COCO JSON, Pascal VOC or TFRecords for detection; class folders or a CSV index for CT."
     define_path(values, "data", text, required)
     define_path(values, "images", "The images' folder, if it is not in a usual place.")
 
@@ -49,6 +49,8 @@ def load_predictor(values: flags.FlagValues) -> Any:
     """The model that `define_model`'s and `define_score_threshold`'s flags describe."""
     predictor = keras_advrobust.load(values.model_dir, values.last)
     if values.score_threshold is not None:
+        if not hasattr(predictor, "score_threshold"):
+            raise UserError("--score_threshold applies only to detectors.")
         predictor.score_threshold = values.score_threshold
     return predictor
 

@@ -13,7 +13,8 @@ import gin
 import keras
 
 import keras_advrobust
-from keras_advrobust import detection, training
+from keras_advrobust import classification, detection, training
+from keras_advrobust.classification.data.phantoms import generate_phantoms
 from keras_advrobust.detection.data.shapes import generate_shapes
 from keras_advrobust.errors import UserError, message_of
 from keras_advrobust.interfaces import Task
@@ -28,6 +29,13 @@ _LENGTH_MACROS = ("EPOCHS", "STEPS")
 _PLAIN: dict[str, Any] = {
     item.__name__: item
     for item in (
+        classification.CAP,
+        classification.ClassificationTask,
+        classification.Curriculum,
+        classification.DeiT,
+        classification.Preprocessing,
+        classification.Visformer,
+        generate_phantoms,
         detection.Augmentation,
         detection.DetAdvProp,
         detection.DetectionLoss,
@@ -39,8 +47,17 @@ _PLAIN: dict[str, Any] = {
         training.train,
     )
 }
+
+
+def _parameters(item: Any) -> list[str]:
+    """The named ones only: **kwargs would let any misspelling through."""
+    parameters = inspect.signature(item.__init__ if inspect.isclass(item) else item).parameters
+    return [name for name in parameters if name not in ("self", "kwargs")]
+
+
 CONFIGURABLES = {
-    name: gin.external_configurable(item, module="keras_advrobust") for name, item in _PLAIN.items()
+    name: gin.external_configurable(item, module="keras_advrobust", allowlist=_parameters(item))
+    for name, item in _PLAIN.items()
 }
 
 
@@ -134,9 +151,11 @@ def _explain(origin: str, error: Exception) -> str:
     reason = str(error).strip().splitlines()[0].rstrip(".")
     if match := re.search(r"No configurable matching (?:reference )?'@?([\w./]+)", reason):
         return f"In {origin}: {reason}.{_did_you_mean(match[1], list(CONFIGURABLES))}"
-    if match := re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", reason):
-        parameters = list(inspect.signature(_PLAIN.get(match[1], experiment)).parameters)
-        return f"In {origin}: {reason}.{_did_you_mean(match[2], parameters)}"
+    if match := re.search(
+        r"'(\w+)' doesn't (?:have a parameter named|include kwarg) '(\w+)'", reason
+    ):
+        hint = _did_you_mean(match[2], _parameters(_PLAIN.get(match[1], experiment)))
+        return f"In {origin}: {match[1]} has no setting {match[2]}.{hint}"
     if isinstance(error, SyntaxError):
         return f"In {origin}: {reason}. Write NAME = VALUE, with text values in quotes."
     return f"In {origin}: {reason}."

@@ -33,6 +33,6 @@ def run(values: flags.FlagValues) -> None:
         config.CONFIGURABLES["EfficientDet"],
         values.class_names,
     )
-    folder.create(text, detector.metadata()["classes"])
+    folder.create(text, detector)
     folder.save_model(detector)
     log.info(f"Imported a detector of {len(detector.classes)} classes into {folder.path}.")

@@ -13,7 +13,9 @@ from keras_advrobust.terminal import log, track
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_model(values)
-    common_flags.define_path(values, "input", "An image, or a folder of them.", required=True)
+    common_flags.define_path(
+        values, "input", "An image, a CT volume or series, or a folder of them.", required=True
+    )
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
     common_flags.define_score_threshold(values)
     flags.DEFINE_bool("pictures", True, "Write the annotated pictures.", values)

@@ -19,11 +19,32 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_metrics(metrics: dict[str, Any]) -> None:
-    figures = dict(metrics["clean"])
-    per_class = figures.pop("per_class")
-    print_table([f"{metrics['images']} images", "%"], figures.items())
-    header = ["Class", *next(iter(per_class.values()))]
-    print_table(header, ([name, *row.values()] for name, row in per_class.items()))
+    """A column for the clean figures and for each attack's, then the same by class."""
+    columns = {"clean": metrics["clean"], **metrics.get("attacks", {})}
+    _print_figures(f"{metrics['images']} images, %", columns)
+    studies = {
+        name: column["per_study"] for name, column in columns.items() if "per_study" in column
+    }
+    if studies and studies["clean"]["count"] < metrics["images"]:
+        _print_figures(f"{studies['clean']['count']} studies, %", studies)
+    for title, column in columns.items():
+        per_class = column["per_class"]
+        header = [f"By class, {title}", *next(iter(per_class.values()))]
+        print_table(header, ([name, *row.values()] for name, row in per_class.items()))
+
+
+def _print_figures(title: str, columns: dict[str, dict[str, Any]]) -> None:
+    def cell(figures: dict[str, Any], name: str) -> str:
+        interval = " to ".join(map(_format, figures.get(f"{name}_interval") or ()))
+        return _format(figures[name]) + (f" ({interval})" if interval else "")
+
+    names = [
+        name
+        for name, value in columns["clean"].items()
+        if isinstance(value, float | None) and not name.endswith("_interval")
+    ]
+    rows = ([name, *(cell(figures, name) for figures in columns.values())] for name in names)
+    print_table([title, *columns], rows)
 
 
 def _format(value: object) -> str:

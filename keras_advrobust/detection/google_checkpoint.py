@@ -45,9 +45,9 @@ class GoogleCheckpoint:
         backbone = next((n.split("/")[0] for n in self.tensors if "/stem/" in n), "backbone")
         unused = {name for name in self.tensors if not _TRAINING_STATE.search(name)}
         for variable, names in _names(network, backbone):
-            parts = [self.tensors.get(name) for name in names]
-            if any(part is None for part in parts):
+            if not self.tensors.keys() >= set(names):
                 raise self._mismatch(network, backbone, f"it lacks {names[-1]}")
+            parts = [self.tensors[name] for name in names]
             value = np.stack(parts) if len(parts) > 1 else parts[0]
             if np.shape(value) != tuple(variable.shape):
                 raise self._mismatch(network, backbone, f"{names[0]} is {np.shape(value)}")

@@ -18,12 +18,11 @@ from keras_advrobust.detection.det_advprop import Batch, DetAdvProp
 from keras_advrobust.detection.detector import Detector
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.efficientdet import EfficientDet
-from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import Metrics
+from keras_advrobust.interfaces import Metrics, Stage
 from keras_advrobust.layers import split_norms
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.runtime import compile_for
-from keras_advrobust.settings import height_and_width
+from keras_advrobust.settings import height_and_width, require_data
 from keras_advrobust.terminal import log
 
 SMALL_SET = 10_000  # images
@@ -65,10 +64,8 @@ class DetectionTask:
         max_detections: int = 100,
     ) -> None:
         size = height_and_width(image_size)
-        if data is None:
-            raise UserError("This config has no data of its own. Give yours with --data=PATH.")
         paths = (Path(path) if path else None for path in (val_data, images))
-        self.training_set, self.validation_set = open_for_training(Path(data), *paths)
+        self.training_set, self.validation_set = open_for_training(require_data(data), *paths)
         self.training_size = len(self.training_set)
         self.augmentation = augmentation
         classes = self.training_set.classes
@@ -80,7 +77,7 @@ class DetectionTask:
         run = RunFolder(Path(init_from)) if init_from else None
         if run is not None:
             if run.is_run():
-                source = Detector.from_metadata(*run.load_model())
+                source = Detector.from_metadata(*run.load_model(task="detection"))
             else:
                 source = pretrained.from_google_checkpoint(
                     run.path, checkpoint_normalization, size, make_network
@@ -100,9 +97,10 @@ class DetectionTask:
                 norm.frozen_statistics = True
 
         self.model = make_model(network)
+        self.stages = [Stage("detection", lambda steps: self.model)]
         if run is not None and run.restore_auxiliary(self.model.auxiliary_weights):
             log.info(f"Restored the auxiliary BatchNorm branch from {run.path}.")
-        self.backbone_weights = _with_all_branches(network.backbone)
+        self.backbone_variables = _with_all_branches(network.backbone)
         self.predictor = Detector(
             network,
             classes,

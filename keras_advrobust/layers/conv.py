@@ -8,8 +8,6 @@ import tensorflow as tf
 from keras_advrobust.layers import fused
 from keras_advrobust.layers.split_batch_norm import SplitBatchNormalization
 
-Initializer = str | keras.Initializer
-
 
 def built_norm(channels: int, name: str, epsilon: float = 1e-3) -> SplitBatchNormalization:
     norm = SplitBatchNormalization(epsilon=epsilon, name=name)
@@ -39,7 +37,7 @@ class Conv(keras.layers.Layer):
         stride: int = 1,
         *,
         bias: float | None = None,
-        initializer: Initializer = "glorot_uniform",
+        initializer: str | keras.Initializer = "glorot_uniform",
         symmetric_padding: bool = False,
         **kwargs: Any,
     ) -> None:

@@ -15,7 +15,7 @@ from keras_advrobust.terminal import log
 from keras_advrobust.training.optimization import Optimization
 from keras_advrobust.training.progress import training_progress
 from keras_advrobust.training.runners import Evaluator, Trainer
-from keras_advrobust.training.state import TrainingState
+from keras_advrobust.training.state import Phase, TrainingState
 
 _MOST_STEPS_PER_SUMMARY = 100
 
@@ -40,7 +40,7 @@ def train(
         steps: Overrides `epochs`.
         average_decay: Of the weight average, which is what gets validated and saved.
         evaluations: How many times to validate and checkpoint, evenly spaced.
-        patience: Stop after this many validations in a row fall short of the best.
+        patience: Stop after this many validations in a row fall short of the last stage's best.
         seed: For the order and augmentation of the data.
         config: Kept in the run folder as the record of its settings.
     """
@@ -51,12 +51,18 @@ def train(
         require_positive("EPOCHS", epochs)
         steps = math.ceil(epochs * steps_per_epoch)
     require_count("STEPS", steps)
-    optimizer = (optimization or Optimization()).build(
-        batch_size, steps, steps_per_epoch, task.backbone_weights
-    )
-    state = TrainingState(task.model, optimizer, average_decay)
-    first_step = _start_or_resume(run, state, task.predictor.metadata()["classes"], config)
-    stops = sorted({math.ceil(steps * n / evaluations) for n in range(1, evaluations + 1)})
+    phases, stage_steps = [], _stage_steps(task, run, steps)
+    for stage, length in zip(task.stages, stage_steps, strict=True):
+        if length:
+            optimizer = (optimization or Optimization()).build(
+                batch_size, length, steps_per_epoch, task.backbone_variables, stage.rate_factor
+            )
+            phases.append(Phase(stage.name, stage.make_model(length), optimizer, length))
+    state = TrainingState(phases, average_decay)
+    first_step = _start_or_resume(run, state, task)
+    run.create(config, task.predictor, stage_steps)
+    stops = {max(1, steps * n // evaluations) for n in range(1, evaluations + 1)}
+    stops |= set(state.phase_ends)
 
     # The Controller prints a line of its own for every loop.
     quiet = contextlib.redirect_stdout(io.StringIO())
@@ -74,25 +80,39 @@ def train(
             summary_dir=str(run.path / "train"),
             eval_summary_dir=str(run.path / "validation"),
         )
-        for stop in [stop for stop in stops if stop >= first_step] or [first_step]:
+        for stop in sorted(stop for stop in stops if stop >= first_step) or [first_step]:
             if patience is not None and evaluator.evaluations_since_best() >= patience:
                 log.info(f"Stopping early: no better score in {patience} validations.")
                 break
             if state.step < stop:
+                if len(phases) > 1 and int(state.step) in (first_step, *state.phase_ends):
+                    log.info(f"Stage: {state.next_phase().name} training.")
                 controller.train(stop)
                 trainer.save_checkpoint()
             if not evaluator.is_up_to_date():
                 controller.evaluate()
+    evaluator.warn_if_an_earlier_stage_was_better()
     return json.loads(run.metrics.read_bytes())
 
 
-def _start_or_resume(run: RunFolder, state: TrainingState, classes: object, config: str) -> int:
+def _stage_steps(task: Task, run: RunFolder, steps: int) -> list[int]:
+    """The last stage takes what the others leave, so only it grows when a run is extended."""
+    earlier = [math.floor(stage.share * steps) for stage in task.stages[:-1]]
+    if run.has_checkpoint():
+        earlier = run.read_manifest()["stage_steps"][:-1]
+        if len(earlier) != len(task.stages) - 1 or sum(earlier) >= steps:
+            raise UserError(
+                f"{run.path} has other stages than this run. Choose another --model_dir."
+            )
+    return [*earlier, steps - sum(earlier)]
+
+
+def _start_or_resume(run: RunFolder, state: TrainingState, task: Task) -> int:
     if not run.has_checkpoint():
         run.require_unused()
-    elif run.read_manifest()["classes"] != classes:
+    elif run.read_manifest()["classes"] != task.predictor.metadata()["classes"]:
         raise UserError(f"{run.path} was trained on other classes. Choose another --model_dir.")
     else:
         state.restore(run.checkpoints)
         log.info(f"Resuming {run.path} at step {int(state.step)}.")
-    run.create(config, classes)
     return int(state.step)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
+from keras.optimizers import schedules
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.settings import require_positive
@@ -20,6 +21,8 @@ class Optimization:
             proportion for SGD, and by the square root for Adam.
         warmup_epochs: Cut to a quarter of the run if that is shorter.
         backbone_rate_factor: Multiplies the rate of the backbone's weights.
+        decoupled_weight_decay: Of every weight. With it, Adam is AdamW.
+        step_decay: (factor, epochs). Replaces warm-up and cosine by a drop every so many epochs.
     """
 
     optimizer: str = "sgd"
@@ -27,6 +30,9 @@ class Optimization:
     reference_batch_size: int = 64
     warmup_epochs: float = 1.0
     backbone_rate_factor: float = 1.0
+    decoupled_weight_decay: float | None = None
+    adam_epsilon: float = 1e-7
+    step_decay: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         require_positive("LEARNING_RATE", self.learning_rate)
@@ -38,25 +44,35 @@ class Optimization:
         batch_size: int,
         steps: int,
         steps_per_epoch: float,
-        backbone_weights: Sequence[keras.Variable] = (),
+        backbone_variables: Sequence[keras.Variable] = (),
+        rate_factor: float = 1.0,
     ) -> keras.Optimizer:
         exponent = 1.0 if self.optimizer == "sgd" else 0.5
-        peak = self.learning_rate * (batch_size / self.reference_batch_size) ** exponent
-        warmup = min(round(self.warmup_epochs * steps_per_epoch), steps // 4)
-        schedule = keras.optimizers.schedules.CosineDecay(
-            peak / 10 if warmup else peak,
-            steps - warmup,
-            warmup_target=peak if warmup else None,
-            warmup_steps=warmup,
-        )
-        optimizer = (
-            PerWeightSGD(schedule, momentum=0.9)
-            if self.optimizer == "sgd"
-            else PerWeightAdam(schedule)
-        )
+        rate_factor *= (batch_size / self.reference_batch_size) ** exponent
+        schedule = self._schedule(self.learning_rate * rate_factor, steps, steps_per_epoch)
+        decay = self.decoupled_weight_decay
+        if self.optimizer == "sgd":
+            optimizer = PerWeightSGD(schedule, momentum=0.9, weight_decay=decay)
+        else:
+            optimizer = PerWeightAdam(schedule, epsilon=self.adam_epsilon, weight_decay=decay)
         if self.backbone_rate_factor != 1:
-            optimizer.slow_down(backbone_weights, self.backbone_rate_factor)
+            optimizer.slow_down(backbone_variables, self.backbone_rate_factor)
         return optimizer
+
+    def _schedule(
+        self, peak: float, steps: int, steps_per_epoch: float
+    ) -> schedules.LearningRateSchedule:
+        if self.step_decay is not None:
+            factor, epochs = self.step_decay
+            return schedules.ExponentialDecay(
+                peak, epochs * steps_per_epoch, factor, staircase=True
+            )
+        warmup = min(round(self.warmup_epochs * steps_per_epoch), steps // 4)
+        if not warmup:
+            return schedules.CosineDecay(peak, steps)
+        return schedules.CosineDecay(
+            peak / 10, steps - warmup, warmup_target=peak, warmup_steps=warmup
+        )
 
 
 class _PerWeightRate(keras.Optimizer):

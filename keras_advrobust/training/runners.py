@@ -39,7 +39,7 @@ class Trainer(orbit.AbstractTrainer):
         self._saved_at = time.monotonic()
 
     def train(self, num_steps: tf.Tensor) -> dict[str, float]:
-        model, started = self._state.model, time.monotonic()
+        model, started = self._state.next_phase().model, time.monotonic()
         model.reset_metrics()
         for _ in range(int(num_steps)):
             logs = self._state.take_step(next(self._batches))
@@ -77,7 +77,7 @@ class Trainer(orbit.AbstractTrainer):
 
 
 class Evaluator(orbit.AbstractEvaluator):
-    """Validates the averaged weights, and keeps the last and the best of them."""
+    """Validates the averaged weights, and keeps the last and the latest stage's best."""
 
     def __init__(self, task: Task, state: TrainingState, run: RunFolder, sample: Any) -> None:
         super().__init__()
@@ -86,18 +86,19 @@ class Evaluator(orbit.AbstractEvaluator):
 
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, float]:
         task, run, step = self._task, self._run, int(self._state.step)
-        history = self._history()
+        history, stage = self._history(), self._state.phase_at(step).name
         with self._state.average.swapped_in():
             metrics = task.validate()
-            score = functools.reduce(operator.getitem, task.score_path, metrics)
+            score: Any = functools.reduce(operator.getitem, task.score_path, metrics)
             # A tie goes to the later weights, so a slow start does not count against patience.
-            is_best = all(score >= entry["score"] for entry in history)
+            is_best = all(score >= entry["score"] for entry in history if entry["stage"] == stage)
             run.save_model(task.predictor, last=True)
             if is_best:
-                self._save_best(metrics | {"step": step})
+                self._save_best(metrics | {"step": step, "stage": stage})
             self._write_summaries()
-        write_json(run.history, [*history, {"step": step, "score": score, "best": is_best}])
-        name = " ".join(task.score_path)
+        entry = {"step": step, "stage": stage, "score": score, "best": is_best}
+        write_json(run.history, [*history, entry])
+        name = " ".join(task.score_path).replace("_", " ")
         log.info(f"Step {step}: validation {name} {100 * score:.1f}{' (best)' if is_best else ''}")
         return dict(_scalars(metrics))
 
@@ -105,15 +106,26 @@ class Evaluator(orbit.AbstractEvaluator):
         return any(entry["step"] == self._state.step for entry in self._history())
 
     def evaluations_since_best(self) -> int:
-        flags = [entry["best"] for entry in reversed(self._history())]
-        return flags.index(True) if flags else 0
+        """Counts in the last stage only."""
+        last_stage = self._state.phases[-1].name
+        flags = [entry["best"] for entry in self._history() if entry["stage"] == last_stage]
+        return flags[::-1].index(True) if flags else 0
+
+    def warn_if_an_earlier_stage_was_better(self) -> None:
+        history = self._history()
+        top = max(reversed(history), key=lambda entry: entry["score"])
+        if top["stage"] != history[-1]["stage"]:
+            log.warning(
+                f"The saved model is the {history[-1]['stage']} stage's best, but {top['stage']} "
+                f"training had scored higher: {100 * top['score']:.1f} at step {top['step']}."
+            )
 
     def _history(self) -> list[dict[str, Any]]:
         return json.loads(self._run.history.read_bytes()) if self._run.history.exists() else []
 
     def _save_best(self, metrics: Metrics) -> None:
         plain = {id(weight) for weight in self._task.predictor.network.weights}
-        if auxiliary := [w for w in self._state.model.weights if id(w) not in plain]:
+        if auxiliary := [w for w in self._state.weights if id(w) not in plain]:
             self._run.save_auxiliary(auxiliary)
         self._run.save_model(self._task.predictor)
         write_json(self._run.metrics, metrics)

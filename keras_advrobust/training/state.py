@@ -1,7 +1,11 @@
 """Everything that a training step changes, and its checkpoints."""
 
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -11,24 +15,47 @@ from keras_advrobust.runtime import compile_for
 from keras_advrobust.training.weight_average import WeightAverage
 
 
-class TrainingState:
-    """A model with its optimizer and weight average. `take_step(batch)` advances all three."""
+class Phase(NamedTuple):
+    """A `Stage` made ready to run."""
 
-    def __init__(
-        self, model: keras.Model, optimizer: keras.Optimizer, average_decay: float = 0.9998
-    ) -> None:
-        model.compile(optimizer)
-        optimizer.build(model.trainable_weights)
-        self.model = model
-        self.average = WeightAverage(model.weights, average_decay)
+    name: str
+    model: keras.Model
+    optimizer: keras.Optimizer
+    steps: int
+
+
+class TrainingState:
+    """The phases of a run, which train one network in turn, and the average of their weights."""
+
+    def __init__(self, phases: Sequence[Phase], average_decay: float = 0.9998) -> None:
+        for phase in phases:
+            phase.model.compile(phase.optimizer)
+            phase.optimizer.build(phase.model.trainable_weights)
+        self.phases = phases
+        self.phase_ends = list(itertools.accumulate(phase.steps for phase in phases))
+        self.weights = _distinct(phase.model.weights for phase in phases)
+        self.average = WeightAverage(self.weights, average_decay)
         self.step = self.average.updates
-        self.take_step = compile_for(model, self._take_step)
+        self._step_functions = {
+            phase.name: compile_for(phase.model, functools.partial(self._take_step, phase.model))
+            for phase in phases
+        }
+        variables = _distinct(phase.model.variables + phase.optimizer.variables for phase in phases)
         self._checkpoint = tf.train.Checkpoint(
-            model=[variable.value for variable in model.variables],
-            optimizer=[variable.value for variable in optimizer.variables],
+            variables=[variable.value for variable in variables],
             average=self.average.average,
             step=self.step,
         )
+
+    def phase_at(self, step: int) -> Phase:
+        """The phase that takes the step of this number, counted from 1."""
+        return self.phases[min(bisect.bisect_left(self.phase_ends, step), len(self.phases) - 1)]
+
+    def next_phase(self) -> Phase:
+        return self.phase_at(int(self.step) + 1)
+
+    def take_step(self, batch: Any) -> dict[str, tf.Tensor]:
+        return self._step_functions[self.next_phase().name](batch)
 
     def save(self, folder: Path) -> None:
         """Adds a checkpoint. The earlier one stays the latest until this one is whole."""
@@ -44,7 +71,11 @@ class TrainingState:
                 f"model, set INIT_FROM='{folder.parent}' and choose a new --model_dir."
             ) from error
 
-    def _take_step(self, batch: Any) -> dict[str, tf.Tensor]:
-        logs = self.model.train_step(batch)
+    def _take_step(self, model: keras.Model, batch: Any) -> dict[str, tf.Tensor]:
+        logs = model.train_step(batch)
         self.average.update()
         return logs
+
+
+def _distinct(groups: Iterable[Iterable[keras.Variable]]) -> list[keras.Variable]:
+    return list({id(variable): variable for group in groups for variable in group}.values())

@@ -106,7 +106,8 @@ def test_early_stopping_keeps_the_best_and_the_last(train_command, tmp_path, mon
     scores = iter([0.1, 0.5, 0.4, 0.3, 0.9])
     monkeypatch.setattr(DetectionTask, "validate", lambda _: {"clean": {"AP": next(scores)}})
     assert main(train_command(tmp_path, "STEPS=5", "train.evaluations=5", "train.patience=2")) == 0
-    assert json.loads((tmp_path / "metrics.json").read_text()) == {"clean": {"AP": 0.5}, "step": 2}
+    stored = json.loads((tmp_path / "metrics.json").read_text())
+    assert (stored["clean"]["AP"], stored["step"]) == (0.5, 2)
     assert next(scores) == 0.9
     best, last = (
         keras_advrobust.load(tmp_path, last).network.get_weights() for last in (False, True)
@@ -121,7 +122,7 @@ def test_nan_stops_the_run_and_spares_the_checkpoint(
 
     def save_and_poison(state, folder):
         save(state, folder)
-        state.model.network.box_head.projection.bias.assign([math.nan] * 36)
+        state.next_phase().model.network.box_head.projection.bias.assign([math.nan] * 36)
 
     monkeypatch.setattr(TrainingState, "save", save_and_poison)
     message = error_of(train_command(tmp_path, "STEPS=4", "train.evaluations=2"))

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ class TrainingData:
     class_names: Sequence[str]
     preprocessing: Preprocessing  # the one to store, with the meaning of 16-bit values settled
     problems: Sequence[str]  # for the user: leaks, and what was left out or assumed
+    fingerprint: str  # identifies the data wherever it is stored
 
 
 def load_training_data(
@@ -47,6 +50,7 @@ def load_training_data(
     """
     problems: list[str] = []
     entries = read_index(data, images, rename_classes, problems)
+    fingerprint = _fingerprint(entries)
     class_names = name_classes([entry.label for entry in entries], merge_classes, problems)
     if len(class_names) < 2:
         raise UserError(
@@ -67,7 +71,7 @@ def load_training_data(
                 "three patients in a class, or give the train and val splits yourself."
             )
     train, val, test = (reading.slice_set(splits[name]) for name in SPLITS)
-    return TrainingData(train, val, test, class_names, reading.preprocessing, problems)
+    return TrainingData(train, val, test, class_names, reading.preprocessing, problems, fingerprint)
 
 
 def load_evaluation_data(
@@ -78,16 +82,19 @@ def load_evaluation_data(
     split: str | None = None,
     images: Path | None = None,
     rename_classes: Mapping[str, str] | None = None,
+    trained_on: str | None = None,
 ) -> tuple[SliceSet, list[str]]:
     """The slices of one split, labelled with a model's classes, and the problems found.
 
     `split` is train, val, test or all. One that the data does not give is made as in training.
-    None means the data's own test split if it gives one, and otherwise all.
+    None means the test split if the data gives one or has the fingerprint `trained_on`, and
+    otherwise all.
     """
     problems: list[str] = []
     entries = read_index(data, images, rename_classes, problems)
     given = {entry.split for entry in entries}
-    name = _checked_split(split or ("test" if "test" in given else "all"))
+    has_test = "test" in given or _fingerprint(entries) == trained_on
+    name = _checked_split(split or ("test" if has_test else "all"))
     if name in given:
         entries = [entry for entry in entries if entry.split == name]
     reading = _Reading(entries, class_names, preprocessing, problems)
@@ -180,6 +187,11 @@ class _Reading:
             for number, key in zip(scan.slice_numbers, scan.store_keys, strict=True)
         ]
         return SliceSet(samples, self.class_names, self.preprocessing, self.store)
+
+
+def _fingerprint(entries: Sequence[Entry]) -> str:
+    names = sorted(f"{entry.label}/{entry.path.name}" for entry in entries)
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
 def _as_validation(entries: Sequence[Entry], source: Path) -> list[Entry]:

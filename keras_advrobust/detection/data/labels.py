@@ -81,8 +81,8 @@ def build_set(
         return first_few([Path(images[owner].name).name for owner in np.unique(owners[rows])])
 
     stated = np.array([label.box for label in labels], np.float32).reshape(-1, 4)
-    if not np.isfinite(stated).all():
-        raise UserError(f"{origin}: a box is not a number in {names(~np.isfinite(stated).all(1))}.")
+    if (rows := np.nonzero(~np.isfinite(stated))[0]).size:
+        raise UserError(f"{origin}: a box is not a number in {names(rows)}.")
     if len(stated) and stated.max() <= 1.01:
         raise UserError(f"The boxes of {origin} all lie within 0 to 1, but must be in pixels.")
     sizes = np.array([image.size for image in images], np.float32)[owners]

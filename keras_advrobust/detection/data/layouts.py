@@ -59,6 +59,13 @@ def find_splits(path: Path, images: Path | None = None) -> Readers:
     return readers
 
 
+def has_labels(path: Path) -> bool:
+    """Whether `path` is for `find_splits` to read, or to explain."""
+    if path.is_dir():
+        return bool(_in_folder(path, None))
+    return not path.is_file() or bool(_in_file(path, None))
+
+
 def _in_file(path: Path, images: Path | None) -> Readers:
     if path.suffix.lower() == ".json":
         return {WHOLE: functools.partial(read_coco, path, images)}

@@ -1,0 +1,57 @@
+"""Scores a classifier on a set of slices, clean and attacked."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from keras_advrobust.attacks import Attack, AttackResult, Classifier, Progress
+from keras_advrobust.classification.data.pipeline import evaluation_batches
+from keras_advrobust.classification.data.slice_set import SliceSet
+from keras_advrobust.classification.metrics import classification_metrics
+from keras_advrobust.interfaces import Metrics
+
+BATCH = 64
+CHUNK = 512  # slices in memory at once; an attack packs a chunk's survivors into full batches
+
+
+def chunks(slices: SliceSet) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Images [N, H, W, 3] and labels [N], in order."""
+    return evaluation_batches(slices, CHUNK).as_numpy_iterator()
+
+
+def clean_logits(classifier: Classifier, slices: SliceSet) -> np.ndarray:
+    return np.concatenate([classifier.predict(images, BATCH) for images, _ in chunks(slices)])
+
+
+def run_attack(
+    attack: Attack, slices: SliceSet, epsilon: float, progress: Progress
+) -> AttackResult:
+    """The attack's result over the whole set, without the adversarial images."""
+    logits, robust, notes = [], [], []
+    for images, labels in chunks(slices):
+        result = attack(images, labels, epsilon=epsilon, progress=progress)
+        logits.append(result.logits)
+        robust.append(result.robust)
+        notes.append(result.notes)
+    merged = _merged_notes(notes, sizes=[len(part) for part in robust])
+    return AttackResult(np.empty(0), np.concatenate(logits), np.concatenate(robust), merged)
+
+
+def metrics_of(logits: np.ndarray, slices: SliceSet) -> Metrics:
+    return classification_metrics(
+        slices.labels, softmax(logits, -1), slices.class_names, slices.studies, slices.patients
+    )
+
+
+def _merged_notes(notes: list[dict[str, Any]], sizes: list[int]) -> dict[str, Any]:
+    return notes[0] | {
+        "largest_perturbation": max(part["largest_perturbation"] for part in notes),
+        "accuracy_after": {
+            stage: float(
+                np.average([part["accuracy_after"][stage] for part in notes], weights=sizes)
+            )
+            for stage in notes[0]["accuracy_after"]
+        },
+    }

@@ -1,0 +1,151 @@
+"""CT classification, as the training loop sees it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from keras_advrobust.attacks.inputs import check_epsilon
+from keras_advrobust.attacks.masking import constant_answer
+from keras_advrobust.backbones.attention_network import AttentionNetwork
+from keras_advrobust.backbones.deit import DeiT
+from keras_advrobust.backbones.visformer import Visformer
+from keras_advrobust.classification import scoring
+from keras_advrobust.classification.cap import CAP
+from keras_advrobust.classification.curriculum import Curriculum
+from keras_advrobust.classification.data.datasets import load_training_data
+from keras_advrobust.classification.data.loading import load_input
+from keras_advrobust.classification.data.pipeline import training_batches
+from keras_advrobust.classification.data.preprocessing import Preprocessing
+from keras_advrobust.classification.predictor import SliceClassifier
+from keras_advrobust.errors import UserError
+from keras_advrobust.interfaces import Metrics
+from keras_advrobust.run_folder import RunFolder
+from keras_advrobust.settings import require_data
+from keras_advrobust.terminal import log
+
+_PICTURES = 4
+
+
+class ClassificationTask:
+    """Builds a classifier for a CT data set, and feeds, validates and illustrates its training.
+
+    The best model has the highest mean of clean and PGD-10 balanced accuracy on validation.
+
+    Args:
+        data: Whatever `load_training_data` reads, as are `val_data`, `images`, `merge_classes`
+            and `rename_classes`.
+        network_class: `DeiT` or `Visformer`.
+        backbone_weights: A timm name or folder. None trains from scratch.
+        init_from: A run folder whose network is used in place of those two.
+        epsilon: The budget of every stage and of validation, in 8-bit levels.
+        make_cap: Builds the last stage.
+        validation_slices: Validation takes a fixed part of this size from a larger set.
+    """
+
+    score_path: Sequence[str] = ("mean_balanced_accuracy",)
+    backbone_variables = ()
+
+    def __init__(
+        self,
+        data: str | Path | None,
+        preprocessing: Preprocessing | None = None,
+        val_data: str | Path | None = None,
+        images: str | Path | None = None,
+        merge_classes: Sequence[Sequence[str]] = (),
+        rename_classes: Mapping[str, str] | None = None,
+        network_class: type[DeiT] | type[Visformer] = DeiT,
+        backbone_weights: str | None = None,
+        init_from: str | Path | None = None,
+        epsilon: float = 8.0,
+        curriculum: Curriculum | None = None,
+        make_cap: Callable[..., CAP] = CAP,
+        validation_slices: int = 2000,
+        seed: int = 0,
+    ) -> None:
+        check_epsilon(epsilon)
+        loaded = load_training_data(
+            require_data(data),
+            preprocessing or Preprocessing(),
+            val_data=Path(val_data) if val_data else None,
+            images=Path(images) if images else None,
+            merge_classes=merge_classes,
+            rename_classes=rename_classes,
+        )
+        for problem in loaded.problems:
+            log.warning(problem)
+        log.info(
+            f"{len(loaded.train)} training slices, {len(loaded.val)} for validation and "
+            f"{len(loaded.test)} kept for testing. Classes: {', '.join(loaded.class_names)}."
+        )
+        self.training_set = loaded.train
+        self.validation_set = loaded.val.at_most(validation_slices)
+        self.training_size = len(loaded.train)
+        names, size = loaded.class_names, loaded.preprocessing.size
+        if init_from:
+            network = _from_run(Path(init_from), names, size)
+        elif backbone_weights:
+            network = network_class.from_timm(backbone_weights, len(names), size)
+        else:
+            network = network_class(len(names), size)
+        self.predictor = SliceClassifier(
+            network, names, loaded.preprocessing, epsilon, rename_classes, loaded.fingerprint
+        )
+        self.stages = (curriculum or Curriculum()).stages(network, epsilon, seed, make_cap)
+
+    def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:
+        return training_batches(self.training_set, batch_size, seed, first_step)
+
+    @contextlib.contextmanager
+    def naming_unreadable_inputs(self) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
+            # Every file was read at the start, so one has changed since.
+            samples = [*self.training_set.samples, *self.validation_set.samples]
+            for path in {sample.path for sample in samples if sample.store_key is None}:
+                load_input(path, self.predictor.preprocessing)
+            raise
+
+    def validate(self) -> Metrics:
+        slices, predictor = self.validation_set, self.predictor
+        logits = scoring.clean_logits(predictor.classifier, slices)
+        attacked = scoring.run_attack(predictor.pgd, slices, predictor.epsilon, lambda *_: None)
+        clean, pgd = (scoring.metrics_of(values, slices) for values in (logits, attacked.logits))
+        collapse = constant_answer(logits.argmax(1), slices.labels)
+        if collapse["suspicious"]:
+            name = slices.class_names[int(np.bincount(logits.argmax(1)).argmax())]
+            log.warning(
+                f"The model has collapsed: it answers {name} for {collapse['value']:.0%} of the "
+                "validation slices. If that lasts, raise Curriculum.clean_share or fast_share, "
+                "or lower EPSILON or LEARNING_RATE."
+            )
+        return {
+            "images": len(slices),
+            "clean": clean,
+            "attacks": {"pgd": pgd},
+            "top_class_share": collapse["value"],
+            "collapsed": collapse["suspicious"],
+            "mean_balanced_accuracy": (clean["balanced_accuracy"] + pgd["balanced_accuracy"]) / 2,
+        }
+
+    def write_summaries(self, batch: object) -> None:
+        images, _ = next(scoring.chunks(self.validation_set.at_most(_PICTURES)))
+        tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
+
+
+def _from_run(path: Path, class_names: Sequence[str], size: tuple[int, int]) -> AttentionNetwork:
+    old, metadata = RunFolder(path).load_model(task="classification")
+    if old.image_size != size:
+        raise UserError(f"Set IMAGE_SIZE to {old.image_size}, as in {path}, to start from it.")
+    if metadata["classes"] == list(class_names):
+        return old
+    network = type(old).from_config(old.get_config() | {"num_classes": len(class_names)})
+    head = {id(weight) for weight in network.head.weights}
+    for weight, old_weight in zip(network.weights, old.weights, strict=True):
+        if id(weight) not in head:
+            weight.assign(old_weight)
+    log.info("Re-initialised the class output for the new classes. Every other weight is loaded.")
+    return network
