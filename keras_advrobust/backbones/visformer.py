@@ -232,8 +232,9 @@ class Visformer(AttentionNetwork):
         return tf.reduce_mean(self.norm(x, training=training), [1, 2])
 
     def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:
-        for part in self.stem, *self.stages:
-            yield from part.timm_weights(checkpoint)
+        yield from self.stem.timm_weights(checkpoint)
+        for stage in self.stages:
+            yield from stage.timm_weights(checkpoint)
         yield from _timm_norm(self.norm, checkpoint, "norm")
 
     def get_config(self) -> dict[str, Any]:

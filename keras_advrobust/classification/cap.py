@@ -1,7 +1,7 @@
 """Contour Attention Preserving training (Xiang et al., 2023)."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
@@ -126,6 +126,7 @@ class CAP(TrainingMethod):
         self, images: tf.Tensor, targets: tf.Tensor, clean_logits: tf.Tensor | None = None
     ) -> tf.Tensor:
         """Raises the inner distance in inference mode. Giving `clean_logits` saves a pass."""
+        distance: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
         if self.inner_distance == "ce":
             distance, reference = cross_entropy, targets
         else:
