@@ -27,7 +27,7 @@ setup(
         "opencv-python-headless",
         "pillow>=10.1",
         "pycocotools>=2.0.9",
-        "rich",
+        "rich>=14.1",
         "safetensors",
         "scikit-learn",
         "scipy>=1.11",

@@ -36,6 +36,7 @@ class Predictor(Protocol):
     """A trained network with its classes, preprocessing and postprocessing."""
 
     network: keras.Model
+    trained_on: set[str]  # see `input_keys`
 
     def metadata(self) -> dict[str, Any]:
         """What must be stored beside the network to rebuild this object, as JSON values."""

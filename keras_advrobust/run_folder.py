@@ -29,6 +29,9 @@ class RunFolder:
         self.history = path / "history.json"
         self.checkpoints = path / "checkpoints"
 
+    def best_of_stage(self, stage: str) -> Path:
+        return self.path / f"best_{stage.replace(' ', '_')}.keras"
+
     def is_run(self) -> bool:
         return self.manifest.is_file()
 
@@ -45,8 +48,9 @@ class RunFolder:
             raise UserError(f"{self.path} is already in use. Choose another --model_dir.")
 
     def create(self, config: str, predictor: Predictor, stage_steps: Sequence[int] = ()) -> None:
-        identity = {key: predictor.metadata()[key] for key in ("task", "classes")}
-        manifest = {"format_version": FORMAT_VERSION, **identity, "stage_steps": stage_steps}
+        metadata = predictor.metadata()
+        identity = {key: metadata[key] for key in ("task", "classes", "trained_on")}
+        manifest = {"format_version": FORMAT_VERSION, "stage_steps": stage_steps, **identity}
         write_json(self.manifest, manifest)
         write_text(self.config, config)
 

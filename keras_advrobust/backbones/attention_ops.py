@@ -24,7 +24,7 @@ def dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None) -> tf.
 
 def gelu(x: tf.Tensor) -> tf.Tensor:
     """The exact GELU, not the tanh approximation."""
-    if not fused._enabled.get():
+    if not fused.is_enabled():
         return _gelu(x)
     # XLA makes a faster loop for one axis than for several.
     return tf.reshape(_fused_gelu(tf.reshape(x, [-1])), keras.ops.shape(x))

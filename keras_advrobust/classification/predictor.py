@@ -37,7 +37,7 @@ class SliceClassifier:
         preprocessing: From files to the network's input.
         epsilon: The budget that training used, in 8-bit levels, and the default for attacks.
         renamed_classes: Training's new names for labels, applied again in evaluation.
-        trained_on: The fingerprint of the training data.
+        trained_on: The keys of the training inputs, which evaluation leaves out.
     """
 
     network: keras.Model
@@ -45,7 +45,7 @@ class SliceClassifier:
     preprocessing: Preprocessing
     epsilon: float = 8.0
     renamed_classes: Mapping[str, str] | None = None
-    trained_on: str | None = None
+    trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __post_init__(self) -> None:
         self.classifier = Classifier(self.network)
@@ -55,8 +55,10 @@ class SliceClassifier:
     @classmethod
     def from_metadata(cls, network: keras.Model, metadata: dict[str, Any]) -> "SliceClassifier":
         preprocessing = Preprocessing.from_json(metadata["preprocessing"])
-        settings = (metadata[key] for key in ("epsilon", "renamed_classes", "trained_on"))
-        return cls(network, metadata["classes"], preprocessing, *settings)
+        settings = metadata["epsilon"], metadata["renamed_classes"]
+        return cls(
+            network, metadata["classes"], preprocessing, *settings, set(metadata["trained_on"])
+        )
 
     def metadata(self) -> dict[str, Any]:
         return {
@@ -65,7 +67,7 @@ class SliceClassifier:
             "preprocessing": self.preprocessing.to_json(),
             "epsilon": self.epsilon,
             "renamed_classes": self.renamed_classes,
-            "trained_on": self.trained_on,
+            "trained_on": sorted(self.trained_on),
         }
 
     def predict(self, path: str | Path) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from keras_advrobust.classification.data.pipeline import training_batches
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
+from keras_advrobust.input_keys import key_of_path
 from keras_advrobust.interfaces import Metrics
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_data
@@ -84,14 +85,18 @@ class ClassificationTask:
         self.validation_set = loaded.val.at_most(validation_slices)
         self.training_size = len(loaded.train)
         names, size = loaded.class_names, loaded.preprocessing.size
+        trained_on = set(map(key_of_path, {sample.path for sample in loaded.train.samples}))
         if init_from:
-            network = _from_run(Path(init_from), names, size)
+            run = RunFolder(Path(init_from).expanduser())
+            source = SliceClassifier.from_metadata(*run.load_model(task="classification"))
+            network = _with_classes(source, names, size)
+            trained_on |= source.trained_on
         elif backbone_weights:
             network = network_class.from_timm(backbone_weights, len(names), size)
         else:
             network = network_class(len(names), size)
         self.predictor = SliceClassifier(
-            network, names, loaded.preprocessing, epsilon, rename_classes, loaded.fingerprint
+            network, names, loaded.preprocessing, epsilon, rename_classes, trained_on
         )
         self.stages = (curriculum or Curriculum()).stages(network, epsilon, seed, make_cap)
 
@@ -136,11 +141,13 @@ class ClassificationTask:
         tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
 
 
-def _from_run(path: Path, class_names: Sequence[str], size: tuple[int, int]) -> AttentionNetwork:
-    old, metadata = RunFolder(path).load_model(task="classification")
+def _with_classes(
+    source: SliceClassifier, class_names: Sequence[str], size: tuple[int, int]
+) -> AttentionNetwork:
+    old = source.network
     if old.image_size != size:
-        raise UserError(f"Set IMAGE_SIZE to {old.image_size}, as in {path}, to start from it.")
-    if metadata["classes"] == list(class_names):
+        raise UserError(f"The model in INIT_FROM needs IMAGE_SIZE = {old.image_size}.")
+    if list(source.class_names) == list(class_names):
         return old
     network = type(old).from_config(old.get_config() | {"num_classes": len(class_names)})
     head = {id(weight) for weight in network.head.weights}

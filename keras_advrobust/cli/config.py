@@ -23,8 +23,20 @@ from keras_advrobust.settings import require_count
 _PACKAGE = Path(keras_advrobust.__file__).parent
 SHIPPED = next(p for p in (_PACKAGE / "gin_configs", _PACKAGE.parent / "gin_configs") if p.is_dir())
 
-# A longer run of the same experiment may share its folder.
-_LENGTH_MACROS = ("EPOCHS", "STEPS")
+# What may change when a run is resumed. The loop compares the data by content.
+_FREE_ON_RESUME = (
+    *("EPOCHS", "STEPS", "DATA", "VAL_DATA", "IMAGES"),
+    *("train.evaluations", "train.patience", "DetAdvProp.micro_batch_size"),
+)
+# Arguments that the code passes, which would overrule a config's value.
+_NOT_SETTINGS = {
+    "CAP": ("network", "epsilon", "attack_ramp_steps", "noise_warmup_steps"),
+    "DeiT": ("num_classes", "image_size"),
+    "Visformer": ("num_classes", "image_size"),
+    "DetAdvProp": ("network",),
+    "EfficientDet": ("num_classes",),
+    "train": ("task", "run", "config"),
+}
 
 _PLAIN: dict[str, Any] = {
     item.__name__: item
@@ -52,7 +64,8 @@ _PLAIN: dict[str, Any] = {
 def _parameters(item: Any) -> list[str]:
     """The named ones only: **kwargs would let any misspelling through."""
     parameters = inspect.signature(item.__init__ if inspect.isclass(item) else item).parameters
-    return [name for name in parameters if name not in ("self", "kwargs")]
+    excluded = "self", "kwargs", *_NOT_SETTINGS.get(item.__name__, ())
+    return [name for name in parameters if name not in excluded]
 
 
 CONFIGURABLES = {
@@ -95,7 +108,7 @@ def parse(files: Sequence[str], params: Sequence[str]) -> str:
         except Exception as error:  # gin passes on whatever Python's tokenizer raises
             raise UserError(_explain(origin, error)) from error
     config = gin.config_str(max_line_length=10_000)
-    _check_macros(config)
+    _check_macros(config, params)
     return config
 
 
@@ -104,9 +117,9 @@ def macro(name: str) -> Any:
 
 
 def differences(old: str, new: str) -> list[str]:
-    """The names of the settings that differ between two results of `parse`, length aside."""
+    """The names of the settings that keep two results of `parse` from sharing a run folder."""
     changed = _bindings(old).items() ^ _bindings(new).items()
-    return sorted({name for name, _ in changed}.difference(_LENGTH_MACROS))
+    return sorted({name for name, _ in changed}.difference(_FREE_ON_RESUME))
 
 
 @contextlib.contextmanager
@@ -133,7 +146,7 @@ def _locate(name: str) -> Path:
     raise UserError(f"The config {name} does not exist.{hint}")
 
 
-def _check_macros(config: str) -> None:
+def _check_macros(config: str, params: Sequence[str]) -> None:
     """gin takes any misspelt macro for a new one, and would ignore it."""
     bindings = _bindings(config)
     defined = {name for name in bindings if "." not in name}
@@ -141,7 +154,12 @@ def _check_macros(config: str) -> None:
     used = set(re.findall(r"%(\w+)", values))
     if not used:
         return  # no task either, which has a message of its own
-    for name in sorted(defined - used):
+    # One of ours is left unused when the user binds its setting directly, which is fine.
+    ours = {
+        m for file in SHIPPED.glob("base/*.gin") for m in re.findall(r"%(\w+)", file.read_text())
+    }
+    given = {param.partition("=")[0].strip() for param in params}
+    for name in sorted(defined - used - (ours - given)):
         raise UserError(f"Nothing in the config uses {name}.{_did_you_mean(name, sorted(used))}")
     for name in sorted(used - defined):
         raise UserError(f"The config uses %{name}, but never sets it.")

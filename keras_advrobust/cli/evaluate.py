@@ -16,7 +16,7 @@ _TASK_FLAGS = ("attacks", "epsilon", "attack_steps", "queries", "window", "max_i
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_model(values)
     common_flags.define_data(values, required=True)
-    text = "train, val or test. Default: test, or else val, or else the whole set."
+    text = "train, val, test or all. Default: test, if any. Only train and all score seen images."
     flags.DEFINE_string("split", None, text, values)
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
     text = "CT: pgd (the default), fgsm, rfgsm, mim, apgd, apgd_t, fab, square, autoattack or none."

@@ -40,7 +40,7 @@ def run(values: flags.FlagValues) -> None:
         metrics = config.CONFIGURABLES["train"](task, folder, config=text)
     except tf.errors.ResourceExhaustedError as error:
         raise UserError(
-            "Ran out of memory or disk space. For memory, lower BATCH_SIZE, IMAGE_SIZE "
-            "or DetAdvProp.micro_batch_size."
+            "Ran out of memory or disk space. For memory, lower a detector's "
+            "DetAdvProp.micro_batch_size, or start anew with a lower BATCH_SIZE or IMAGE_SIZE."
         ) from error
     log.info(f"Done. The best model, from step {metrics['step']}, is {folder.best_model}.")

@@ -11,6 +11,7 @@ from keras_advrobust.detection.targets import Targets
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import MAIN, add_branch, fused, norm_mode
 from keras_advrobust.layers.ordering import after
+from keras_advrobust.settings import require_count
 
 Batch = tuple[tf.Tensor, Targets]
 Gradients = list[tf.Tensor]
@@ -56,6 +57,8 @@ class DetAdvProp(keras.Model):
         seed: int = 0,
     ) -> None:
         super().__init__(name="det_advprop")
+        if micro_batch_size is not None:
+            require_count("DetAdvProp.micro_batch_size", micro_batch_size)
         self.network = network
         self.attack = attack
         self.detection_loss = detection_loss or DetectionLoss()

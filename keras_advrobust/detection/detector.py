@@ -35,7 +35,7 @@ class Detector:
         image_size: The height and width that the network sees.
         score_threshold: Predictions and the export leave out anything that scores less.
         max_detections: Per image.
-        trained_on: The fingerprint of the training data, if validation was held out of it.
+        trained_on: The keys of the training images, which evaluation leaves out.
     """
 
     network: EfficientDet
@@ -43,7 +43,7 @@ class Detector:
     image_size: tuple[int, int]
     score_threshold: float = 0.3
     max_detections: int = 100
-    trained_on: str | None = None
+    trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __post_init__(self) -> None:
         specs = {
@@ -56,8 +56,10 @@ class Detector:
     @classmethod
     def from_metadata(cls, network: EfficientDet, metadata: dict[str, Any]) -> "Detector":
         classes = {entry["id"]: entry["name"] for entry in metadata["classes"]}
-        settings = (metadata[key] for key in ("score_threshold", "max_detections", "trained_on"))
-        return cls(network, classes, tuple(metadata["image_size"]), *settings)
+        settings = metadata["score_threshold"], metadata["max_detections"]
+        return cls(
+            network, classes, tuple(metadata["image_size"]), *settings, set(metadata["trained_on"])
+        )
 
     def metadata(self) -> dict[str, Any]:
         return {
@@ -66,7 +68,7 @@ class Detector:
             "image_size": list(self.image_size),
             "score_threshold": self.score_threshold,
             "max_detections": self.max_detections,
-            "trained_on": self.trained_on,
+            "trained_on": sorted(self.trained_on),
         }
 
     def predict(self, image: str | Path | np.ndarray) -> list[dict[str, Any]]:

@@ -67,7 +67,10 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 with tarfile.open(path) as archive:
-                    archive.extractall(folder, filter="data")
+                    for member in archive:
+                        if content := member.isfile() and archive.extractfile(member):
+                            # By the bare name, so that no path in the archive leaves the folder.
+                            Path(folder, Path(member.name).name).write_bytes(content.read())
             except (tarfile.TarError, EOFError) as error:
                 raise UserError(f"Cannot unpack {path}: {error}. Download it again.") from error
             return _read_prefix(_find_prefix(Path(folder), path), path)
@@ -82,8 +85,8 @@ def _find_prefix(location: Path, given: Path) -> Path:
         indexes = [path for path in candidates if path.suffix == ".index" and path.is_file()]
     if not indexes:
         raise UserError(
-            f"There is no checkpoint at {given}. Give a release's .tar.gz, its unpacked folder, "
-            "or a checkpoint's .index file."
+            f"There is no checkpoint at {given}. Give a release's .tar.gz, its unpacked folder or "
+            "a checkpoint's .index file. INIT_FROM also takes a run folder."
         )
     if len(indexes) > 1:
         raise UserError(f"{given} holds {len(indexes)} checkpoints. Give one's .index file.")

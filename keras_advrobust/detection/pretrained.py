@@ -68,12 +68,11 @@ def with_new_classes(
     network = make_network(
         len(class_names), normalization=old.normalization, pytorch_style=old.pytorch_style
     )
-    if (network.variant, len(network.anchor_ratios)) != (old.variant, len(old.anchor_ratios)):
-        raise UserError(
-            f"INIT_FROM holds EfficientDet {old.variant} with {len(old.anchor_ratios)} anchor "
-            f"ratios, but the config asks for {network.variant} with "
-            f"{len(network.anchor_ratios)}. Set EfficientDet.variant and anchor_ratios to match."
-        )
+    for setting in "variant", "anchor_scale", "anchor_ratios":
+        if getattr(network, setting) != getattr(old, setting):
+            raise UserError(
+                f"The model in INIT_FROM needs EfficientDet.{setting} = {getattr(old, setting)!r}."
+            )
     old_index = {name: index for index, name in enumerate(source.classes.values())}
     kept = {i: old_index[name] for i, name in enumerate(class_names) if name in old_index}
     class_output = {id(weight) for weight in network.class_head.projection.weights}

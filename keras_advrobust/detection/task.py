@@ -74,10 +74,12 @@ class DetectionTask:
             f"{len(classes)} classes."
         )
 
-        run = RunFolder(Path(init_from)) if init_from else None
+        trained_on = {image.key for image in self.training_set.images}
+        run = RunFolder(Path(init_from).expanduser()) if init_from else None
         if run is not None:
             if run.is_run():
                 source = Detector.from_metadata(*run.load_model(task="detection"))
+                trained_on |= source.trained_on
             else:
                 source = pretrained.from_google_checkpoint(
                     run.path, checkpoint_normalization, size, make_network
@@ -106,7 +108,7 @@ class DetectionTask:
             classes,
             size,
             max_detections=max_detections,
-            trained_on=self.validation_set.held_out_from,
+            trained_on=trained_on,
         )
 
     def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:

@@ -25,6 +25,10 @@ def fast_gradients() -> Iterator[None]:
         _enabled.reset(token)
 
 
+def is_enabled() -> bool:
+    return _enabled.get()
+
+
 def has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
@@ -51,12 +55,12 @@ def kernel(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 
 
 def swish(x: tf.Tensor) -> tf.Tensor:
-    return _fused_swish(x) if _enabled.get() else _swish(x)
+    return _fused_swish(x) if is_enabled() else _swish(x)
 
 
 def swish_and_mean(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Swish of [B, H, W, C], and its mean over H and W as [B, 1, 1, C]."""
-    if _enabled.get():
+    if is_enabled():
         return _fused_swish_and_mean(x)
     return _with_spatial_mean(_swish(x))
 
@@ -70,7 +74,7 @@ def pointwise_conv(x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
 
 def depthwise_conv(x: tf.Tensor, weights: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
     """A depthwise convolution with weights [k, k, C, 1], k odd."""
-    if _enabled.get() and (stride, padding) == (1, "SAME") and not has_accelerator():
+    if is_enabled() and (stride, padding) == (1, "SAME") and not has_accelerator():
         return _cpu_depthwise_conv(x, weights)
     return tf.nn.depthwise_conv2d(x, weights, [1, stride, stride, 1], padding)
 

@@ -8,7 +8,7 @@ import math
 import orbit
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import Metrics, Task
+from keras_advrobust.interfaces import Metrics, Predictor, Task
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_count, require_positive
 from keras_advrobust.terminal import log
@@ -18,6 +18,7 @@ from keras_advrobust.training.runners import Evaluator, Trainer
 from keras_advrobust.training.state import Phase, TrainingState
 
 _MOST_STEPS_PER_SUMMARY = 100
+_SAME_DATA_SHARE = 0.9  # leaves room to mend or remove a few images before resuming
 
 
 def train(
@@ -46,6 +47,8 @@ def train(
     """
     require_count("BATCH_SIZE", batch_size)
     require_count("train.evaluations", evaluations)
+    if patience is not None:
+        require_count("train.patience", patience)
     steps_per_epoch = task.training_size / batch_size
     if steps is None:
         require_positive("EPOCHS", epochs)
@@ -59,7 +62,7 @@ def train(
             )
             phases.append(Phase(stage.name, stage.make_model(length), optimizer, length))
     state = TrainingState(phases, average_decay)
-    first_step = _start_or_resume(run, state, task)
+    first_step = _start_or_resume(run, state, task.predictor)
     run.create(config, task.predictor, stage_steps)
     stops = {max(1, steps * n // evaluations) for n in range(1, evaluations + 1)}
     stops |= set(state.phase_ends)
@@ -82,7 +85,9 @@ def train(
         )
         for stop in sorted(stop for stop in stops if stop >= first_step) or [first_step]:
             if patience is not None and evaluator.evaluations_since_best() >= patience:
-                log.info(f"Stopping early: no better score in {patience} validations.")
+                log.info(
+                    f"Stopping early: no better score in {patience} validations (train.patience)."
+                )
                 break
             if state.step < stop:
                 if len(phases) > 1 and int(state.step) in (first_step, *state.phase_ends):
@@ -99,20 +104,26 @@ def _stage_steps(task: Task, run: RunFolder, steps: int) -> list[int]:
     """The last stage takes what the others leave, so only it grows when a run is extended."""
     earlier = [math.floor(stage.share * steps) for stage in task.stages[:-1]]
     if run.has_checkpoint():
-        earlier = run.read_manifest()["stage_steps"][:-1]
-        if len(earlier) != len(task.stages) - 1 or sum(earlier) >= steps:
+        planned, earlier = earlier, run.read_manifest()["stage_steps"][:-1]
+        # A trial of a few steps must not stand in for the real run's first stages.
+        if len(earlier) != len(planned) or not sum(planned) / 2 <= sum(earlier) < steps:
             raise UserError(
-                f"{run.path} has other stages than this run. Choose another --model_dir."
+                f"{run.path} holds a run whose stages do not suit this length. "
+                "Choose another --model_dir."
             )
     return [*earlier, steps - sum(earlier)]
 
 
-def _start_or_resume(run: RunFolder, state: TrainingState, task: Task) -> int:
+def _start_or_resume(run: RunFolder, state: TrainingState, predictor: Predictor) -> int:
     if not run.has_checkpoint():
         run.require_unused()
-    elif run.read_manifest()["classes"] != task.predictor.metadata()["classes"]:
-        raise UserError(f"{run.path} was trained on other classes. Choose another --model_dir.")
-    else:
-        state.restore(run.checkpoints)
-        log.info(f"Resuming {run.path} at step {int(state.step)}.")
+        return 0
+    manifest = run.read_manifest()
+    before, now = set(manifest["trained_on"]), predictor.trained_on
+    is_same_data = len(before & now) >= _SAME_DATA_SHARE * max(len(before), len(now))
+    if not is_same_data or manifest["classes"] != predictor.metadata()["classes"]:
+        raise UserError(f"{run.path} was trained on other data. Choose another --model_dir.")
+    predictor.trained_on |= before
+    state.restore(run.checkpoints)
+    log.info(f"Resuming {run.path} at step {int(state.step)}.")
     return int(state.step)

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import operator
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import orbit
 import tensorflow as tf
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import write_json
+from keras_advrobust.files import atomic_path, write_json
 from keras_advrobust.interfaces import Metrics, Task
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.terminal import log
@@ -46,12 +47,11 @@ class Trainer(orbit.AbstractTrainer):
             loss = float(logs["loss"])
             self._require(math.isfinite(loss))
             self._on_step(loss)
-        now = time.monotonic()
-        if now - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
-            self.save_checkpoint()
+            if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
+                self.save_checkpoint()
         return {name: float(value) for name, value in logs.items()} | {
             "learning_rate": float(model.optimizer.learning_rate),
-            "images_per_second": int(num_steps) * self._batch_size / (now - started),
+            "images_per_second": int(num_steps) * self._batch_size / (time.monotonic() - started),
         }
 
     def save_checkpoint(self) -> None:
@@ -95,6 +95,9 @@ class Evaluator(orbit.AbstractEvaluator):
             run.save_model(task.predictor, last=True)
             if is_best:
                 self._save_best(metrics | {"step": step, "stage": stage})
+            if is_best and stage != self._state.phases[-1].name:
+                with atomic_path(run.best_of_stage(stage)) as draft:
+                    shutil.copyfile(run.best_model, draft)
             self._write_summaries()
         entry = {"step": step, "stage": stage, "score": score, "best": is_best}
         write_json(run.history, [*history, entry])
@@ -117,7 +120,8 @@ class Evaluator(orbit.AbstractEvaluator):
         if top["stage"] != history[-1]["stage"]:
             log.warning(
                 f"The saved model is the {history[-1]['stage']} stage's best, but {top['stage']} "
-                f"training had scored higher: {100 * top['score']:.1f} at step {top['step']}."
+                f"training had scored higher: {100 * top['score']:.1f} at step {top['step']}. "
+                f"To use that model, copy {self._run.best_of_stage(top['stage'])} over model.keras."
             )
 
     def _history(self) -> list[dict[str, Any]]:

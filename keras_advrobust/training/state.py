@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.runtime import compile_for
+from keras_advrobust.terminal import log
 from keras_advrobust.training.weight_average import WeightAverage
 
 
@@ -59,17 +60,22 @@ class TrainingState:
 
     def save(self, folder: Path) -> None:
         """Adds a checkpoint. The earlier one stays the latest until this one is whole."""
-        manager = tf.train.CheckpointManager(self._checkpoint, folder, max_to_keep=2)
-        manager.save(int(self.step))
+        self._manager(folder).save(int(self.step))
 
     def restore(self, folder: Path) -> None:
-        try:
-            self._checkpoint.restore(tf.train.latest_checkpoint(folder)).assert_consumed()
-        except (tf.errors.OpError, AssertionError, ValueError, RuntimeError) as error:
-            raise UserError(
-                f"The latest checkpoint in {folder} is damaged. To go on from the run's best "
-                f"model, set INIT_FROM='{folder.parent}' and choose a new --model_dir."
-            ) from error
+        for path in reversed(self._manager(folder).checkpoints):
+            try:
+                self._checkpoint.restore(path).assert_consumed()
+                return
+            except (tf.errors.OpError, AssertionError, ValueError, RuntimeError, IndexError):
+                log.warning(f"The checkpoint {path} is damaged.")
+        raise UserError(
+            f"No checkpoint in {folder} can be read. To go on from the run's best model, "
+            f"set INIT_FROM='{folder.parent}' and choose a new --model_dir."
+        )
+
+    def _manager(self, folder: Path) -> tf.train.CheckpointManager:
+        return tf.train.CheckpointManager(self._checkpoint, folder, max_to_keep=2)
 
     def _take_step(self, model: keras.Model, batch: Any) -> dict[str, tf.Tensor]:
         logs = model.train_step(batch)

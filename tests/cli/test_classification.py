@@ -61,6 +61,7 @@ def test_one_command_runs_the_three_stages(run):
     history = [(entry["stage"], entry["step"]) for entry in read(run / "history.json")]
     assert history == [("clean", 200), ("one-step adversarial", 400), ("CAP", 500)]
     assert read(run / "metrics.json")["stage"] == "CAP"
+    assert (run / "best_clean.keras").exists()
     tags = EventAccumulator(str(run / "validation")).Reload().Tags()["tensors"]
     assert {"saliency", "attacks/pgd/balanced_accuracy", "top_class_share"} <= set(tags)
 
@@ -166,11 +167,12 @@ def test_a_collapse_is_reported_and_training_images_are_not_scored(
     assert task.predictor.evaluate(moved, attacks=())["images"] == held_out
 
 
-def test_a_longer_run_extends_only_the_last_stage(run, index, tmp_path):
+def test_a_longer_run_extends_only_the_last_stage(run, index, error_of, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
     assert main(train_command(folder, index, "STEPS=505", "EPSILON=4")) == 0
     assert read(folder / "run.json")["stage_steps"] == [200, 200, 105]
     assert read(folder / "history.json")[-1]["step"] == 505
+    assert "stages do not suit" in error_of(train_command(folder, index, "STEPS=5000", "EPSILON=4"))
 
 
 def test_check_data_tells_the_tasks_apart(index, shapes, capsys):

@@ -32,6 +32,11 @@ def test_paper_configs_match_their_names(size, manner):
     assert (attack and (attack.epsilon, attack.targeted)) == expected
 
 
+def test_a_setting_can_be_bound_past_its_macro():
+    config.parse(["d0_ntg.gin"], ["MaxMaxAttack.epsilon=2"])
+    assert gin.get_bindings("DetAdvProp")["attack"].epsilon == 2
+
+
 @pytest.mark.parametrize(
     ("flag", "expected"),
     [

@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import keras_advrobust
 from keras_advrobust.cli import main
 from keras_advrobust.detection import DetectionTask, EfficientDet
+from keras_advrobust.detection.data.shapes import generate_shapes
 from keras_advrobust.layers import split_norms
 from keras_advrobust.training.state import TrainingState
 
@@ -27,7 +28,7 @@ def checkpointed(folder):
 
 
 def tiny(num_classes, **options):
-    return EfficientDet(num_classes, "tiny", **options)
+    return EfficientDet(num_classes, "tiny", anchor_scale=2.5, **options)
 
 
 def test_a_short_run_saves_a_plain_network_that_detects(trained, shapes, tmp_path, capsys):
@@ -147,6 +148,8 @@ def test_a_run_is_never_overwritten(trained, train_command, error_of, tmp_path):
     assert "a different EPSILON" in message
     assert main(["train", f"--gin_file={trained}/config.gin", f"--model_dir={trained}"]) == 0
     assert (trained / "model.keras").read_bytes() == before
+    other = generate_shapes(str(tmp_path / "other"), train=20, others=4)
+    assert "other data" in error_of(train_command(trained, *settings, attack=True, data=other))
     (tmp_path / "thesis.txt").touch()
     assert "already in use" in error_of(train_command(tmp_path))
 

@@ -2,9 +2,7 @@
 
 import collections
 import dataclasses
-import hashlib
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from keras_advrobust.classification.data.slice_set import Sample, SliceSet
 from keras_advrobust.classification.data.slice_store import SliceStore
 from keras_advrobust.classification.data.splits import assign_splits, find_leaks, with_patients
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.input_keys import key_of_path, unseen_indices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,6 @@ class TrainingData:
     class_names: Sequence[str]
     preprocessing: Preprocessing  # the one to store, with the meaning of 16-bit values settled
     problems: Sequence[str]  # for the user: leaks, and what was left out or assumed
-    fingerprint: str  # identifies the data wherever it is stored
 
 
 def load_training_data(
@@ -50,7 +48,6 @@ def load_training_data(
     """
     problems: list[str] = []
     entries = read_index(data, images, rename_classes, problems)
-    fingerprint = _fingerprint(entries)
     class_names = name_classes([entry.label for entry in entries], merge_classes, problems)
     if len(class_names) < 2:
         raise UserError(
@@ -71,7 +68,7 @@ def load_training_data(
                 "three patients in a class, or give the train and val splits yourself."
             )
     train, val, test = (reading.slice_set(splits[name]) for name in SPLITS)
-    return TrainingData(train, val, test, class_names, reading.preprocessing, problems, fingerprint)
+    return TrainingData(train, val, test, class_names, reading.preprocessing, problems)
 
 
 def load_evaluation_data(
@@ -82,31 +79,39 @@ def load_evaluation_data(
     split: str | None = None,
     images: Path | None = None,
     rename_classes: Mapping[str, str] | None = None,
-    trained_on: str | None = None,
+    trained_on: Collection[str] = (),
 ) -> tuple[SliceSet, list[str]]:
     """The slices of one split, labelled with a model's classes, and the problems found.
 
     `split` is train, val, test or all. One that the data does not give is made as in training.
-    None means the test split if the data gives one or has the fingerprint `trained_on`, and
-    otherwise all.
+    None means test, except for data that gives no such split and is new to the model: all of that.
+    Inputs whose keys are in `trained_on` are left out, unless `split` is train or all.
     """
     problems: list[str] = []
     entries = read_index(data, images, rename_classes, problems)
     given = {entry.split for entry in entries}
-    has_test = "test" in given or _fingerprint(entries) == trained_on
-    name = _checked_split(split or ("test" if has_test else "all"))
+    if split is None and "test" not in given:
+        # Of its own data, "all" would include the slices that selected the model.
+        is_own = any(key_of_path(e.path) in trained_on for e in entries if e.path.exists())
+        name = "test" if is_own else "all"
+    else:
+        name = _checked_split(split or "test")
     if name in given:
         entries = [entry for entry in entries if entry.split == name]
     reading = _Reading(entries, class_names, preprocessing, problems)
     if name in given or name == "all":
-        return reading.slice_set(with_patients(reading.scans)), problems
-    scans = assign_splits(reading.scans, problems)[name]
-    if not scans:
-        raise UserError(f"{data} has no {name} split, and none can be made. Use --split=all.")
-    problems.append(
-        f"{data} gives no {name} split, so it is made as in training: {len(scans)} of "
-        f"{len(entries)} inputs. --split=all takes them all."
-    )
+        scans = with_patients(reading.scans)
+    else:
+        scans = assign_splits(reading.scans, problems)[name]
+        if not scans:
+            raise UserError(f"{data} has no {name} split, and none can be made. Use --split=all.")
+        problems.append(
+            f"{data} gives no {name} split, so it is made as in training: {len(scans)} of "
+            f"{len(entries)} inputs. --split=all takes them all."
+        )
+    if trained_on and not (split and name in ("train", "all")):
+        keys = [key_of_path(scan.entry.path) for scan in scans]
+        scans = [scans[index] for index in unseen_indices(keys, trained_on, data)]
     return reading.slice_set(scans), problems
 
 
@@ -187,11 +192,6 @@ class _Reading:
             for number, key in zip(scan.slice_numbers, scan.store_keys, strict=True)
         ]
         return SliceSet(samples, self.class_names, self.preprocessing, self.store)
-
-
-def _fingerprint(entries: Sequence[Entry]) -> str:
-    names = sorted(f"{entry.label}/{entry.path.name}" for entry in entries)
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
 def _as_validation(entries: Sequence[Entry], source: Path) -> list[Entry]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files
-from keras_advrobust.errors import UserError
+from keras_advrobust.detection.data.split_names import WHOLE, split_of
+from keras_advrobust.errors import UserError, first_few
 
 
 def read_coco(path: Path, image_folder: Path | None = None) -> DetectionSet:
@@ -75,14 +76,28 @@ def _classes(document: dict[str, Any], images: list[RawImage], path: Path) -> di
 
 
 def _find_image_folder(path: Path, names: list[str]) -> Path:
+    """Splits often reuse file names, so a folder of another split is never taken."""
     split = path.stem.removeprefix("instances_")
-    near = path.parent, path.resolve().parent.parent
-    places = (split, f"images/{split}", "", "images", "data", "JPEGImages")
-    candidates = [base / place for place in places for base in near]
-    candidates += [child for base in near for child in sorted(base.iterdir()) if child.is_dir()]
-    for folder in candidates:
-        if any((folder / name).is_file() for name in names[:10]):
-            return folder
+    near = path.resolve().parent, path.resolve().parent.parent
+    bases = [folder for base in near for folder in (base, base / "images") if folder.is_dir()]
+    children = [child for base in bases for child in sorted(base.iterdir()) if child.is_dir()]
+    own = split_of(path.name)
+    usual = [base / place for base in near for place in ("", "images", "data", "JPEGImages")]
+    choices = (
+        [base / split for base in bases],
+        [child for child in children if split_of(child.name) == own != WHOLE],
+        *([folder] for folder in usual),
+        [child for child in children if own == WHOLE or split_of(child.name) == WHOLE],
+    )
+    for folders in choices:
+        fitting = {f for f in folders if any((f / name).is_file() for name in names[:10])}
+        if len(fitting) > 1:
+            raise UserError(
+                f"The images of {path} could be in {first_few(sorted(fitting))}. "
+                "Name their folder with --images."
+            )
+        if fitting:
+            return fitting.pop()
     if not names:
         return path.parent
     raise UserError(

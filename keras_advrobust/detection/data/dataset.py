@@ -3,9 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +12,13 @@ import tensorflow as tf
 from keras_advrobust.detection.data.sources import ImageSource
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.images import FORMATS, decode_image
-from keras_advrobust.terminal import log
+from keras_advrobust.terminal import log, track
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class LabelledImage:
     name: str
+    key: str  # see `input_keys`
     boxes: np.ndarray  # float32 [N, 4], (ymin, xmin, ymax, xmax) in the upright image's pixels
     classes: np.ndarray  # int32 [N], indices into the set's classes
     crowd: np.ndarray  # bool [N]; left out of training, and neither hit nor miss in evaluation
@@ -27,7 +26,7 @@ class LabelledImage:
 
     def keep(self, rows: np.ndarray) -> "LabelledImage":
         fields = self.boxes, self.classes, self.crowd, self.areas
-        return LabelledImage(self.name, *(field[rows] for field in fields))
+        return LabelledImage(self.name, self.key, *(field[rows] for field in fields))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,6 @@ class DetectionSet:
     images: list[LabelledImage]
     source: ImageSource
     notes: tuple[str, ...] = ()  # what reading left out or changed
-    held_out_from: str | None = None  # the fingerprint of the set that this was cut from
 
     def __len__(self) -> int:
         return len(self.images)
@@ -82,13 +80,6 @@ class DetectionSet:
         counts = np.bincount(used, minlength=len(self.classes)).tolist()
         return dict(zip(self.classes.values(), counts, strict=True))
 
-    def fingerprint(self) -> str:
-        """Identifies the set by its image names and boxes, wherever it is stored."""
-        digest = hashlib.sha256()
-        for image in self.images:
-            digest.update(Path(image.name).name.encode() + image.boxes.tobytes())
-        return digest.hexdigest()
-
     def check_images_decode(self) -> None:
         """Decodes every image, and names those that fail."""
 
@@ -96,7 +87,7 @@ class DetectionSet:
             return index, tf.size(decode_image(encoded))
 
         decoded = self.source.read().map(decode, tf.data.AUTOTUNE).ignore_errors()
-        good = {int(index) for index, _ in decoded.as_numpy_iterator()}
+        good = {int(index) for index, _ in track(decoded, "Decoding images", len(self))}
         bad = [image.name for index, image in enumerate(self.images) if index not in good]
         if bad:
             raise UserError(

@@ -13,6 +13,8 @@ from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
 from keras_advrobust.detection.data.sources import FileSource, ImageSource
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.images import FORMATS
+from keras_advrobust.input_keys import key_of
+from keras_advrobust.terminal import track
 
 _DECODABLE = ("JPEG", "PNG", "BMP", "GIF", "WEBP")
 
@@ -29,9 +31,10 @@ class RawImage:
     name: str  # the file's path, unless the image lies in a record
     size: tuple[int, int]  # height and width as the labels state them, or zeros
     labels: list[Label]
+    key: str = ""
 
 
-def upright_size(image: str | BinaryIO, name: str) -> tuple[int, int]:
+def upright_size(image: BinaryIO, name: str) -> tuple[int, int]:
     """An encoded image's height and width after its EXIF rotation, from its header alone."""
     try:
         with Image.open(image, formats=_DECODABLE) as opened:
@@ -52,8 +55,10 @@ def set_from_files(origin: str, classes: dict[int, str], images: list[RawImage])
             f"{len(missing)} of the {len(images)} images of {origin} are missing: "
             f"{first_few(missing)}. Restore them, or name their folder with --images."
         )
-    for image in images:
-        size = upright_size(image.name, image.name)
+    for image in track(images, "Checking images", len(images)):
+        path = Path(image.name)
+        with path.open("rb") as content:
+            size, image.key = upright_size(content, image.name), key_of(path.name, content)
         if all(image.size) and image.size != size:
             raise UserError(
                 f"{image.name} is {size[1]}×{size[0]} pixels, but {origin} says "
@@ -108,5 +113,5 @@ def build_set(
     )
     starts = np.searchsorted(owners[~empty], np.arange(1, len(images)))
     per_image = zip(images, *(np.split(column[~empty], starts) for column in columns), strict=True)
-    labelled = [LabelledImage(image.name, *fields) for image, *fields in per_image]
+    labelled = [LabelledImage(image.name, image.key, *fields) for image, *fields in per_image]
     return DetectionSet(origin, classes, labelled, source, notes)

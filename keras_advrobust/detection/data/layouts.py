@@ -9,33 +9,14 @@ from pathlib import Path
 
 from keras_advrobust.detection.data.coco import read_coco
 from keras_advrobust.detection.data.dataset import DetectionSet
+from keras_advrobust.detection.data.split_names import SPLIT_WORDS, WHOLE, split_of
 from keras_advrobust.detection.data.tfrecord import read_tfrecords
 from keras_advrobust.detection.data.voc import list_annotations, read_voc
 from keras_advrobust.errors import UserError, first_few
 
 Readers = dict[str, Callable[[], DetectionSet]]
 
-WHOLE = "all"
-"""The one split of a set that has none."""
-
-_SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "trainval",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "eval": "val",
-    "test": "test",
-    "testing": "test",
-}
 _RECORD_NAME = re.compile(r"\.(tfrecords?|tfrec|record)(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
-
-
-def split_of(name: str) -> str:
-    """The split that a name such as instances_val2017.json speaks of, or `WHOLE`."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), WHOLE)
 
 
 def find_splits(path: Path, images: Path | None = None) -> Readers:
@@ -50,7 +31,7 @@ def find_splits(path: Path, images: Path | None = None) -> Readers:
         shards = sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (the pattern is absolute)
         if not shards:
             raise UserError(f"The data {path} does not exist.")
-        readers = {WHOLE: functools.partial(read_tfrecords, shards)}
+        readers = {split_of(path.name): functools.partial(read_tfrecords, shards)}
     if not readers:
         raise UserError(
             f"Found no labels in {path}. Give a COCO JSON file, a Pascal VOC folder, TFRecords, "
@@ -68,9 +49,9 @@ def has_labels(path: Path) -> bool:
 
 def _in_file(path: Path, images: Path | None) -> Readers:
     if path.suffix.lower() == ".json":
-        return {WHOLE: functools.partial(read_coco, path, images)}
+        return {split_of(path.name): functools.partial(read_coco, path, images)}
     if _RECORD_NAME.search(path.name):
-        return {WHOLE: functools.partial(read_tfrecords, [path])}
+        return {split_of(path.name): functools.partial(read_tfrecords, [path])}
     return {}
 
 
@@ -91,9 +72,9 @@ def _in_folder(folder: Path, images: Path | None) -> Readers:
     documents = [path for path in documents if path.name.startswith("instances")] or documents
     records = [path for path in files if _RECORD_NAME.search(path.name)]
     if records:
-        groups = _by_split(records).items()
+        groups = _label_files_by_split(records).items()
         return {split: functools.partial(read_tfrecords, shards) for split, shards in groups}
-    groups = _by_split(documents).items()
+    groups = _label_files_by_split(documents).items()
     return {split: functools.partial(_read_only_one, paths, images) for split, paths in groups}
 
 
@@ -115,9 +96,9 @@ def _voc_splits(folder: Path, annotations: Path, images: Path | None) -> Readers
     lists = sorted((_child(image_sets, "main") or image_sets).iterdir()) if image_sets else []
     read = functools.partial(read_voc, annotations, image_folder)
     return {
-        _SPLIT_WORDS[path.stem.lower()]: functools.partial(read, path)
+        SPLIT_WORDS[path.stem.lower()]: functools.partial(read, path)
         for path in lists
-        if path.stem.lower() in _SPLIT_WORDS and path.stat().st_size
+        if path.stem.lower() in SPLIT_WORDS and path.stat().st_size
     } or {WHOLE: read}
 
 
@@ -128,11 +109,18 @@ def _read_only_one(paths: list[Path], images: Path | None) -> DetectionSet:
 
 
 def _by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """Groups paths by split. Those that name none count only if all are like that."""
     groups = collections.defaultdict(list)
     for path in paths:
         groups[split_of(path.name)].append(path)
-    return {split: group for split, group in groups.items() if split != WHOLE or len(groups) == 1}
+    return dict(groups)
+
+
+def _label_files_by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    """Beside files that name a split, those that name none are for training, unless others are."""
+    groups = _by_split(paths)
+    if len(groups) > 1 and WHOLE in groups:
+        groups.setdefault("train", groups.pop(WHOLE))
+    return groups
 
 
 def _child_splits(folder: Path) -> dict[str, list[Path]]:

@@ -1,14 +1,14 @@
 """Opens the right split of a data set for training, validation or evaluation."""
 
-import dataclasses
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from keras_advrobust.detection.data.dataset import DetectionSet, summarize
-from keras_advrobust.detection.data.layouts import WHOLE, Readers, find_splits, split_of
+from keras_advrobust.detection.data.layouts import Readers, find_splits
+from keras_advrobust.detection.data.split_names import WHOLE, split_of
 from keras_advrobust.errors import UserError
+from keras_advrobust.input_keys import unseen_indices
 from keras_advrobust.terminal import log
 
 _HELD_OUT_SHARE = 0.15
@@ -24,22 +24,15 @@ def open_for_training(
     never used in its place.
     """
     readers = find_splits(data, images)
-    training = _told(_training_reader(readers, data)())
+    read_training = _training_reader(readers, data)
+    if val_data is not None or ("train" in readers and "val" in readers):
+        # The smaller set comes first, so that a fault in it shows at once.
+        validation = _open_val_data(val_data, images) if val_data else readers["val"]()
+        training = _told(read_training())
+    else:
+        training, validation = _hold_out(_told(read_training()))
     if not any(training.class_counts().values()):
         raise UserError(f"{training.origin} has no boxes to train on.")
-    if val_data is not None:
-        # `images` is the training images' folder, which may or may not hold these too.
-        try:
-            validation = _pick(find_splits(val_data), "val", val_data)()
-        except UserError:
-            if images is None:
-                raise
-            validation = _pick(find_splits(val_data, images), "val", val_data)()
-    elif "train" in readers and "val" in readers:
-        validation = readers["val"]()
-    else:
-        training, validation = _hold_out(training)
-        log.info(f"Holding out {len(validation)} images for validation: {data} has no such split.")
     validation = _told(validation).with_classes(training.classes)
     if not any(validation.class_counts().values()):
         raise UserError(f"{validation.origin} has no boxes to validate on. Give --val_data.")
@@ -47,27 +40,31 @@ def open_for_training(
 
 
 def open_for_evaluation(
-    data: Path, split: str | None = None, images: Path | None = None, trained_on: str | None = None
+    data: Path,
+    split: str | None = None,
+    images: Path | None = None,
+    trained_on: Collection[str] = (),
 ) -> DetectionSet:
     """The named split. By default the test split, or else the validation one, or the whole set.
 
-    `trained_on` is the fingerprint of a set that training split for itself. Of that set, the
-    default is the held-out part, so that no model is scored on its training images unasked.
+    Images whose keys are in `trained_on` are left out, unless `split` is train or all.
     """
     readers = find_splits(data, images)
-    if split is None:
-        named = [readers[name] for name in ("test", "val") if name in readers]
-        dataset = _told((named[0] if named else _training_reader(readers, data))())
-        if dataset.fingerprint() != trained_on:
-            return dataset
-        log.info(f"Using the held-out part of {dataset.origin}: the model trained on the rest.")
-        return _hold_out(dataset)[1]
-    name = split_of(split)
-    if name in readers and (name == split or name != WHOLE):
-        return _told(readers[name]())
-    if name in ("train", "val"):
-        return _hold_out(_told(_training_reader(readers, data)()))[name == "val"]
-    raise UserError(f"{data} has no split '{split}', only: {', '.join(readers)}.")
+    name = split_of(split) if split else next((n for n in ("test", "val") if n in readers), None)
+    if name is None:
+        dataset = _told(_training_reader(readers, data)())
+    elif name in readers and name != WHOLE:
+        dataset = _told(readers[name]())
+    elif split == WHOLE:
+        dataset = _told(_pick(readers, WHOLE, data)())
+    elif name in ("train", "val"):
+        dataset = _hold_out(_told(_training_reader(readers, data)()))[name == "val"]
+    else:
+        raise UserError(f"{data} has no split '{split}', only: {', '.join(readers)}.")
+    if name in ("train", "trainval", WHOLE) or not trained_on:
+        return dataset
+    keys = [image.key for image in dataset.images]
+    return dataset.subset(unseen_indices(keys, trained_on, dataset.origin), dataset.origin)
 
 
 def check_data(data: Path, split: str | None = None, images: Path | None = None) -> dict[str, Any]:
@@ -84,6 +81,16 @@ def check_data(data: Path, split: str | None = None, images: Path | None = None)
     return summarize(splits)
 
 
+def _open_val_data(val_data: Path, images: Path | None) -> DetectionSet:
+    """`images` is the training images' folder, which may or may not hold these too."""
+    try:
+        return _pick(find_splits(val_data), "val", val_data)()
+    except UserError:
+        if images is None:
+            raise
+        return _pick(find_splits(val_data, images), "val", val_data)()
+
+
 def _training_reader(readers: Readers, data: Path) -> Callable[[], DetectionSet]:
     if "train" not in readers and "trainval" in readers:
         return readers["trainval"]
@@ -96,23 +103,19 @@ def _pick(readers: Readers, split: str, data: Path) -> Callable[[], DetectionSet
         return readers[split]
     if len(readers) == 1:
         return next(iter(readers.values()))
-    raise UserError(f"{data} has no {split} split, only {', '.join(readers)}.")
+    raise UserError(f"{data} has no split '{split}', only: {', '.join(readers)}.")
 
 
 def _hold_out(dataset: DetectionSet) -> tuple[DetectionSet, DetectionSet]:
-    """Splits by a hash of each image's name, so that neither seed nor location changes it."""
+    """Splits by the images' keys, so that neither seed nor location changes the result."""
     if len(dataset) < 2:
         raise UserError(f"{dataset.origin} has one image, too few to split. Give --val_data.")
-
-    def key(index: int) -> bytes:
-        return hashlib.sha256(Path(dataset.images[index].name).name.encode()).digest()
-
-    order = sorted(range(len(dataset)), key=key)
+    order = sorted(range(len(dataset)), key=lambda index: dataset.images[index].key)
     count = min(max(1, round(_HELD_OUT_SHARE * len(dataset))), _HELD_OUT_LIMIT)
-    held_out = dataset.subset(sorted(order[:count]), f"the held-out part of {dataset.origin}")
+    log.info(f"{dataset.origin} has no validation split, so {count} of its images serve as one.")
     return (
         dataset.subset(sorted(order[count:]), dataset.origin),
-        dataclasses.replace(held_out, held_out_from=dataset.fingerprint()),
+        dataset.subset(sorted(order[:count]), f"the held-out part of {dataset.origin}"),
     )
 
 

@@ -12,6 +12,8 @@ from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.labels import Label, RawImage, build_set, upright_size
 from keras_advrobust.detection.data.sources import RecordSource
 from keras_advrobust.errors import UserError
+from keras_advrobust.input_keys import key_of
+from keras_advrobust.terminal import track
 
 
 def read_tfrecords(shards: Sequence[Path]) -> DetectionSet:
@@ -21,7 +23,7 @@ def read_tfrecords(shards: Sequence[Path]) -> DetectionSet:
     images: list[RawImage] = []
     classes: dict[int, str] = {}
     starts = []
-    for shard in shards:
+    for shard in track(shards, "Reading records", len(shards)):
         starts.append(len(images))
         for number, example in enumerate(_examples(shard, compression), start=1):
             images.append(_read_example(example, f"record {number} of {shard.name}", classes))
@@ -48,7 +50,8 @@ def _read_example(example: tf.train.Example, place: str, classes: dict[int, str]
     def texts(key: str) -> list[str]:
         return [value.decode(errors="replace").strip() for value in values(key)]
 
-    name = " in ".join([*texts("filename")[:1], place])
+    file_name = "".join(texts("filename"))
+    name = f"{file_name} in {place}" if file_name else place
     encoded = b"".join(values("encoded"))
     if not encoded:
         raise UserError(f"{name} holds no image. Write the records again, with image/encoded.")
@@ -83,4 +86,4 @@ def _read_example(example: tf.train.Example, place: str, classes: dict[int, str]
             *corners, ids, crowd, areas, strict=True
         )
     ]
-    return RawImage(name, (height, width), labels)
+    return RawImage(name, (height, width), labels, key_of(file_name, io.BytesIO(encoded)))

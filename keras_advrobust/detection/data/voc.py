@@ -1,6 +1,7 @@
 """Reads Pascal VOC: one XML file for each image."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
@@ -26,7 +27,9 @@ def read_voc(folder: Path, image_folder: Path, image_set: Path | None = None) ->
     paths = list_annotations(folder)
     if image_set is not None:
         paths = _listed(image_set, paths)
-    by_stem = {image.stem: image for image in list_images(image_folder)}
+    by_stem = collections.defaultdict(list)
+    for file in list_images(image_folder):
+        by_stem[file.stem].append(file)
     ids: dict[str, int] = {}
     images = [_read_annotation(path, image_folder, by_stem, ids) for path in paths]
     classes = dict(enumerate(sorted(ids), start=1))
@@ -54,7 +57,7 @@ def _stem(entry: str) -> str:
 
 
 def _read_annotation(
-    path: Path, image_folder: Path, by_stem: dict[str, Path], ids: dict[str, int]
+    path: Path, image_folder: Path, by_stem: Mapping[str, list[Path]], ids: dict[str, int]
 ) -> RawImage:
     try:
         root = ElementTree.parse(path).getroot()
@@ -83,6 +86,18 @@ def _read_annotation(
         labels.append(Label((top, left, bottom, right), ids.setdefault(name, len(ids))))
     # Files get renamed in pairs, which leaves <filename> stale, so the XML's own name comes first.
     stated = PureWindowsPath((root.findtext("filename") or "").strip()).name or f"{path.stem}.jpg"
-    image = by_stem.get(path.stem) or by_stem.get(_stem(stated)) or image_folder / stated
+    candidates = by_stem.get(path.stem) or by_stem.get(_stem(stated)) or [image_folder / stated]
+    image = _likeliest(candidates, Path(stated).suffix, path)
     size = int(number(root, "size/height", "0")), int(number(root, "size/width", "0"))
     return RawImage(str(image), size, labels)
+
+
+def _likeliest(candidates: list[Path], suffix: str, annotation: Path) -> Path:
+    """Masks and previews share an image's stem, but lie deeper or have another suffix."""
+    ranks = [(len(path.parts), path.suffix.lower() != suffix.lower()) for path in candidates]
+    best = [path for path, rank in zip(candidates, ranks, strict=True) if rank == min(ranks)]
+    if len(best) > 1:
+        raise UserError(
+            f"The image of {annotation} could be {first_few(best)}. Name the folder with --images."
+        )
+    return best[0]

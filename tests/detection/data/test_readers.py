@@ -102,7 +102,7 @@ def test_a_damaged_image_is_named(kept, tmp_path):
     ("path", "images", "boxes", "classes"),
     [
         ("bccd", 364, 4886, 3),
-        ("coco_val2017", 50, 377, 80),
+        ("coco_val2017/annotations/instances_val2017.json", 50, 377, 80),
         ("coco_val2017/annotations/instances_minimal_keys.json", 80, 804, 80),
         ("voc2012_100", 100, 273, 20),
         ("roboflow_chess", 6, 81, 13),

@@ -5,7 +5,13 @@ import pytest
 
 from keras_advrobust.detection.data.splits import open_for_evaluation, open_for_training
 from keras_advrobust.errors import UserError
-from tests.detection.data.writers import make_scenes, write_coco, write_records, write_voc
+from tests.detection.data.writers import (
+    make_scenes,
+    write_coco,
+    write_images,
+    write_records,
+    write_voc,
+)
 
 
 def names(dataset):
@@ -44,8 +50,36 @@ def test_held_out_part_is_stable_and_is_what_its_model_is_scored_on(write, tmp_p
         assert data == encoded[names(validation)[index].split(" in ")[0]]
     moved = write(tmp_path / "b", scenes)
     assert names(open_for_evaluation(moved, "val")) == names(validation)
-    assert len(open_for_evaluation(moved, trained_on=validation.held_out_from)) == 2
-    assert len(open_for_evaluation(moved, trained_on="another set")) == 12
+    trained_on = {image.key for image in training.images}
+    grown = write(tmp_path / "c", make_scenes(counts=[3] * 13))
+    assert names(open_for_evaluation(grown, trained_on=trained_on))[:2] == names(validation)
+    assert len(open_for_evaluation(grown, trained_on=trained_on)) == 3
+    assert len(open_for_evaluation(grown, "all", trained_on=trained_on)) == 13
+
+
+def test_a_file_that_names_no_split_is_for_training_beside_one_that_does(tmp_path):
+    scenes = make_scenes(counts=[3] * 9)
+    write_coco(tmp_path, scenes[:7], name="instances_default.json")
+    test_file = write_coco(tmp_path, scenes[7:], name="instances_Test.json")
+    assert [len(part) for part in open_for_training(tmp_path)] == [6, 1]
+    assert len(open_for_evaluation(test_file, "test")) == 2
+
+
+def test_labels_get_their_own_splits_images_when_the_names_repeat(tmp_path):
+    (tmp_path / "annotations").mkdir()
+    for split in "train", "val":
+        labels = write_coco(tmp_path / split, make_scenes())
+        labels.rename(tmp_path / f"annotations/coco_{split}.json")
+    folders = [Path(part.images[0].name).parent.name for part in open_for_training(tmp_path)]
+    assert folders == ["train", "val"]
+
+
+def test_voc_takes_the_photo_not_its_mask(tmp_path):
+    scenes = make_scenes()
+    photos = write_voc(tmp_path, scenes) / "JPEGImages"
+    write_images(photos / "masks", scenes)
+    shutil.copy(photos / "image 0.jpg", photos / "image 0.png")
+    assert open_for_evaluation(tmp_path).images[0].name == str(photos / "image 0.jpg")
 
 
 def test_classes_are_matched_by_name_not_by_id(tmp_path):
