@@ -43,6 +43,7 @@ class ClassificationTask:
         init_from: A run folder whose network is used in place of those two.
         epsilon: The budget of every stage and of validation, in 8-bit levels.
         make_cap: Builds the last stage.
+        flip: Mirror training slices at random, across and down.
         validation_slices: Validation takes a fixed part of this size from a larger set.
     """
 
@@ -63,6 +64,7 @@ class ClassificationTask:
         epsilon: float = 8.0,
         curriculum: Curriculum | None = None,
         make_cap: Callable[..., CAP] = CAP,
+        flip: bool = True,
         validation_slices: int = 2000,
         seed: int = 0,
     ) -> None:
@@ -81,6 +83,7 @@ class ClassificationTask:
             f"{len(loaded.train)} training slices, {len(loaded.val)} for validation and "
             f"{len(loaded.test)} kept for testing. Classes: {', '.join(loaded.class_names)}."
         )
+        self.flip = flip
         self.training_set = loaded.train
         self.validation_set = loaded.val.at_most(validation_slices)
         self.training_size = len(loaded.train)
@@ -101,7 +104,7 @@ class ClassificationTask:
         self.stages = (curriculum or Curriculum()).stages(network, epsilon, seed, make_cap)
 
     def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:
-        return training_batches(self.training_set, batch_size, seed, first_step)
+        return training_batches(self.training_set, batch_size, seed, first_step, self.flip)
 
     @contextlib.contextmanager
     def naming_unreadable_inputs(self) -> Iterator[None]:

@@ -64,8 +64,7 @@ def train(
     state = TrainingState(phases, average_decay)
     first_step = _start_or_resume(run, state, task.predictor)
     run.create(config, task.predictor, stage_steps)
-    stops = {max(1, steps * n // evaluations) for n in range(1, evaluations + 1)}
-    stops |= set(state.phase_ends)
+    stops = _validation_steps(state.phase_ends, evaluations)
 
     # The Controller prints a line of its own for every loop.
     quiet = contextlib.redirect_stdout(io.StringIO())
@@ -83,7 +82,7 @@ def train(
             summary_dir=str(run.path / "train"),
             eval_summary_dir=str(run.path / "validation"),
         )
-        for stop in sorted(stop for stop in stops if stop >= first_step) or [first_step]:
+        for stop in [stop for stop in stops if stop >= first_step] or [first_step]:
             if patience is not None and evaluator.evaluations_since_best() >= patience:
                 log.info(
                     f"Stopping early: no better score in {patience} validations (train.patience)."
@@ -98,6 +97,15 @@ def train(
                 controller.evaluate()
     evaluator.warn_if_an_earlier_stage_was_better()
     return json.loads(run.metrics.read_bytes())
+
+
+def _validation_steps(stage_ends: list[int], evaluations: int) -> list[int]:
+    """Each stage's end, and evenly spaced steps that are not right beside one."""
+    steps = stage_ends[-1]
+    even = {max(1, steps * number // evaluations) for number in range(1, evaluations)}
+    margin = steps / evaluations / 10
+    apart = {step for step in even if all(abs(step - end) > margin for end in stage_ends)}
+    return sorted(apart.union(stage_ends))
 
 
 def _stage_steps(task: Task, run: RunFolder, steps: int) -> list[int]:

@@ -93,5 +93,24 @@ class PerWeightSGD(_PerWeightRate, keras.optimizers.SGD):
     pass
 
 
-class PerWeightAdam(_PerWeightRate, keras.optimizers.Adam):
+class _FusedAdam(keras.optimizers.Adam):
+    """Keras's update as one operation, which is quicker to trace and passes over memory once."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+        index, step = self._get_variable_index(variable), tf.cast(self.iterations + 1, tf.float32)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=self._momentums[index].value.handle,
+            v=self._velocities[index].value.handle,
+            beta1_power=self.beta_1**step,
+            beta2_power=self.beta_2**step,
+            lr=rate,
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            epsilon=self.epsilon,
+            grad=gradient,
+        )
+
+
+class PerWeightAdam(_PerWeightRate, _FusedAdam):
     pass

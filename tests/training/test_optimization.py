@@ -36,6 +36,16 @@ def test_backbone_weights_move_at_their_own_rate(name):
     assert backbone.numpy() == pytest.approx(0.1 * head.numpy())
 
 
+def test_fused_adam_equals_keras_adamw():
+    ours = Optimization("adam", 0.1, decoupled_weight_decay=0.01).build(64, 5, 0)
+    theirs = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.1, 5), 0.01)
+    weights = [keras.Variable([1.0, -2.0]) for _ in range(2)]
+    for gradient in tf.random.normal([4, 2]):
+        for optimizer, weight in zip((ours, theirs), weights, strict=True):
+            optimizer.apply([gradient], [weight])
+    np.testing.assert_allclose(weights[0].numpy(), weights[1].numpy(), rtol=1e-5)
+
+
 def test_weight_average_ramps_and_swaps_exactly():
     weights = [keras.Variable(np.zeros((2, 3), "float32")), keras.Variable(0.0, trainable=False)]
     average, expected = WeightAverage(weights, decay=0.5), 0.0
