@@ -115,7 +115,7 @@ class SliceClassifier:
         split: str | None = None,
         images: str | Path | None = None,
         *,
-        attacks: Sequence[str] = ("pgd",),
+        attacks: Sequence[str] = ("pgd", "apgd"),
         epsilon: float | None = None,
         attack_steps: int | None = None,
         queries: int | None = None,
@@ -125,7 +125,8 @@ class SliceClassifier:
         """Scores clean and attacked slices, and checks that the attacks can be trusted.
 
         Args:
-            attacks: Names in `keras_advrobust.attacks.ATTACKS`.
+            attacks: Names in `keras_advrobust.attacks.ATTACKS`. PGD-10 alone can overstate
+                robustness, so the default adds APGD.
             epsilon: In 8-bit levels. None takes the budget of training.
             attack_steps: Replaces the attacks' own number of steps.
             queries: Likewise, for Square and AutoAttack.

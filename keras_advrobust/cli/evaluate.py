@@ -19,7 +19,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "train, val, test or all. Default: test, if any. Only train and all score seen images."
     flags.DEFINE_string("split", None, text, values)
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
-    text = "CT: pgd (the default), fgsm, rfgsm, mim, apgd, apgd_t, fab, square, autoattack or none."
+    text = "CT: pgd,apgd (the default), fgsm, rfgsm, mim, apgd_t, fab, square, autoattack or none."
     flags.DEFINE_list("attacks", None, text, values)
     text = "CT: the attacks' budget in 8-bit levels. Default: that of training."
     flags.DEFINE_float("epsilon", None, text, 0, 255, values)

@@ -21,7 +21,7 @@ SEED = tf.constant([1, 2])
 def make_network():
     network = EfficientDet(3, "tiny")
     # At its first value the class loss is so flat that the box attack would always win.
-    network.class_head.projection.bias.assign(tf.fill([27], -3.0))
+    network.class_head.projection.bias.assign(tf.fill([27], -1.0))
     return network
 
 
@@ -237,7 +237,7 @@ def test_fit_lowers_the_loss_and_leaves_the_average_in_the_model(toy_batch):
     model, data = toy_model(), tf.data.Dataset.from_tensors(toy_batch)
     average = WeightAverage(model.weights)
     history = model.fit(
-        data, validation_data=data, epochs=8, callbacks=[average], verbose=0
+        data, shuffle=False, validation_data=data, epochs=8, callbacks=[average], verbose=0
     ).history
     assert history["loss"][-1] < history["loss"][0]
     assert history["val_loss"][-1] < history["val_loss"][0]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files
+from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files, tidy_name
 from keras_advrobust.detection.data.split_names import WHOLE, split_of
 from keras_advrobust.errors import UserError, first_few
 
@@ -25,7 +25,7 @@ def read_coco(path: Path, image_folder: Path | None = None) -> DetectionSet:
         raise
     except KeyError as error:
         raise UserError(f"An entry in {path} lacks the key {error}.") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UserError(f"An entry in {path} does not follow the COCO format: {error}.") from error
     folder = image_folder or _find_image_folder(path, [image.name for image in images])
     for image in images:
@@ -62,7 +62,7 @@ def _classes(document: dict[str, Any], images: list[RawImage], path: Path) -> di
     # Roboflow lists the classes' common parent as one more class.
     parents = {c.get("supercategory") for c in categories if c.get("supercategory") != c["name"]}
     classes = {
-        int(category["id"]): str(category["name"]).strip()
+        int(category["id"]): tidy_name(str(category["name"]))
         for category in categories
         if int(category["id"]) in used
         or category.get("supercategory") != "none"
@@ -84,6 +84,7 @@ def _find_image_folder(path: Path, names: list[str]) -> Path:
     own = split_of(path.name)
     usual = [base / place for base in near for place in ("", "images", "data", "JPEGImages")]
     choices = (
+        [near[0]],
         [base / split for base in bases],
         [child for child in children if split_of(child.name) == own != WHOLE],
         *([folder] for folder in usual),

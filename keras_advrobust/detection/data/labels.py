@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -32,6 +33,11 @@ class RawImage:
     size: tuple[int, int]  # height and width as the labels state them, or zeros
     labels: list[Label]
     key: str = ""
+
+
+def tidy_name(name: str) -> str:
+    """One spelling for names that look alike: composed accents, and single plain spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def upright_size(image: BinaryIO, name: str) -> tuple[int, int]:

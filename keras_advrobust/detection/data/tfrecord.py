@@ -9,7 +9,13 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.labels import Label, RawImage, build_set, upright_size
+from keras_advrobust.detection.data.labels import (
+    Label,
+    RawImage,
+    build_set,
+    tidy_name,
+    upright_size,
+)
 from keras_advrobust.detection.data.sources import RecordSource
 from keras_advrobust.errors import UserError
 from keras_advrobust.input_keys import key_of
@@ -48,7 +54,7 @@ def _read_example(example: tf.train.Example, place: str, classes: dict[int, str]
         return list(getattr(feature, kind).value) if kind else []
 
     def texts(key: str) -> list[str]:
-        return [value.decode(errors="replace").strip() for value in values(key)]
+        return [value.decode(errors="replace") for value in values(key)]
 
     file_name = "".join(texts("filename"))
     name = f"{file_name} in {place}" if file_name else place
@@ -59,7 +65,7 @@ def _read_example(example: tf.train.Example, place: str, classes: dict[int, str]
 
     ids = values("object/class/label")
     corners = [values(f"object/bbox/{key}") for key in ("ymin", "xmin", "ymax", "xmax")]
-    names = texts("object/class/text") or [str(class_id) for class_id in ids]
+    names = [tidy_name(text) for text in texts("object/class/text") or map(str, ids)]
     crowd = values("object/is_crowd") or [0] * len(ids)
     areas = values("object/area") or [0.0] * len(ids)
     if any(len(column) != len(ids) for column in [*corners, names, crowd, areas]):

@@ -1,12 +1,14 @@
 """Reads Pascal VOC: one XML file for each image."""
 
 import collections
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files
+from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files, tidy_name
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.images import IMAGE_SUFFIXES, list_images
 
@@ -70,14 +72,14 @@ def _read_annotation(
 
     def number(element: ElementTree.Element, tag: str, default: str = "") -> float:
         text = element.findtext(tag) or default
-        try:
-            return float(text)
-        except ValueError:
-            raise UserError(f"In {path}, <{tag}> must be a number, not '{text}'.") from None
+        with contextlib.suppress(ValueError):
+            if math.isfinite(value := float(text)):
+                return value
+        raise UserError(f"In {path}, <{tag}> must be a number, not '{text}'.")
 
     labels = []
     for item in root.findall("object"):
-        name = (item.findtext("name") or "").strip()
+        name = tidy_name(item.findtext("name") or "")
         if not name:
             raise UserError(f"An object in {path} has no <name>.")
         top, left, bottom, right = (

@@ -21,7 +21,7 @@ def take(dataset, network, count, **options):
 
 @pytest.mark.parametrize("write", [write_coco, write_records])
 def test_each_epoch_has_every_image_with_its_own_labels(write, network, tmp_path):
-    counts = np.array([2, 0, 130, 1, 0, 3])
+    counts = np.array([1, 0, 130, 1, 0, 110])
     dataset = open_for_evaluation(write(tmp_path, make_scenes(counts=counts)))
     images, targets = take(dataset, network, 6, augmentation=STILL)
     numbers = np.round(images[:, 0, 0, 0] * 255 / 20).astype(int)  # told by the grey level

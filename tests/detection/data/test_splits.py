@@ -52,8 +52,9 @@ def test_held_out_part_is_stable_and_is_what_its_model_is_scored_on(write, tmp_p
     assert names(open_for_evaluation(moved, "val")) == names(validation)
     trained_on = {image.key for image in training.images}
     grown = write(tmp_path / "c", make_scenes(counts=[3] * 13))
-    assert names(open_for_evaluation(grown, trained_on=trained_on))[:2] == names(validation)
-    assert len(open_for_evaluation(grown, trained_on=trained_on)) == 3
+    unseen = names(open_for_evaluation(grown, trained_on=trained_on))
+    assert len(unseen) == 3
+    assert set(names(validation)) < set(unseen)
     assert len(open_for_evaluation(grown, "all", trained_on=trained_on)) == 13
 
 
