@@ -11,7 +11,7 @@ from keras_advrobust.detection import (
     assign_targets,
 )
 from keras_advrobust.layers import MAIN, SplitBatchNormalization, norm_mode, split_norms
-from keras_advrobust.training import WeightAverage
+from keras_advrobust.training import Optimization, WeightAverage
 from tests.detection import plain
 
 SIZE = (160, 160)
@@ -243,3 +243,12 @@ def test_fit_lowers_the_loss_and_leaves_the_average_in_the_model(toy_batch):
     assert history["val_loss"][-1] < history["val_loss"][0]
     flat = np.concatenate([weight.ravel() for weight in model.get_weights()])
     np.testing.assert_array_equal(flat, average.average)
+
+
+def test_efficientdet_and_the_targeted_attack_lower_to_xla():
+    model = DetAdvProp(make_network(), MaxMaxAttack(targeted=True), micro_batch_size=2)
+    model.compile(Optimization("adam").build(4, steps=10, steps_per_epoch=1))
+    model.optimizer.build(model.trainable_weights)
+    step = tf.function(model.train_step, jit_compile=True, autograph=False)
+    program = step.experimental_get_compiler_ir(make_batch(model.network.anchors(SIZE)))("hlo")
+    assert "convolution" in program

@@ -112,7 +112,7 @@ def _hold_out(dataset: DetectionSet) -> tuple[DetectionSet, DetectionSet]:
         raise UserError(f"{dataset.origin} has one image, too few to split. Give --val_data.")
     order = sorted(range(len(dataset)), key=lambda index: dataset.images[index].key)
     count = min(max(1, round(_HELD_OUT_SHARE * len(dataset))), _HELD_OUT_LIMIT)
-    log.info(f"{dataset.origin} has no validation split, so {count} of its images serve as one.")
+    log.info(f"For want of a separate set, {count} images of {dataset.origin} serve to validate.")
     return (
         dataset.subset(sorted(order[count:]), dataset.origin),
         dataset.subset(sorted(order[:count]), f"the held-out part of {dataset.origin}"),
