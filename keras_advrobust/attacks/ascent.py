@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_advrobust.attacks.signed_gradient import signed_step
+from keras_advrobust.attacks.signed_gradient import signed_step, without_nan
 
 Objective = Callable[[tf.Tensor], tf.Tensor]
 """Maps candidate images [B, H, W, C] to the per-sample losses [B] that an attack raises."""
@@ -36,12 +36,12 @@ def ascend(
     """
 
     def step(current: tf.Tensor, velocity: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        direction = input_gradient(objective, current)
+        _, _, direction = _differentiate(objective, lambda losses: losses, current)
         if momentum:
+            direction = without_nan(direction)
             scale = tf.reduce_mean(tf.abs(direction), axis=[1, 2, 3], keepdims=True)
             direction = velocity = momentum * velocity + tf.math.divide_no_nan(direction, scale)
-        moved = signed_step(current, direction, step_size, images, radius)
-        return tf.ensure_shape(moved, current.shape), velocity
+        return signed_step(current, direction, step_size, images, radius), velocity
 
     velocity = tf.zeros_like(start) if momentum else tf.zeros([])
     last, _ = tf.while_loop(
@@ -62,10 +62,17 @@ def evaluate_with_gradient(
     candidates: tf.Tensor,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The network's outputs, their losses and the `input_gradient`, all from one pass."""
+    outputs, losses, gradient = _differentiate(network, loss, candidates)
+    return outputs, losses, without_nan(gradient)
+
+
+def _differentiate(
+    network: Callable[[tf.Tensor], tf.Tensor],
+    loss: Callable[[tf.Tensor], tf.Tensor],
+    candidates: tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(candidates)
         outputs = network(candidates)
         losses = loss(outputs)
-    gradient = tape.gradient(losses, candidates, unconnected_gradients="zero")
-    # The sign of NaN is NaN, and would spread to the image.
-    return outputs, losses, tf.where(tf.math.is_nan(gradient), 0.0, gradient)
+    return outputs, losses, tape.gradient(losses, candidates, unconnected_gradients="zero")

@@ -58,32 +58,32 @@ class DetectionLoss:
 def _focal_loss_function(alpha: float, gamma: float) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
     """The focal loss summed per image, with value and gradient each one pass over the logits."""
 
+    # These forms are chosen for XLA's CPU loops: log1p, or a shared exp, makes them 4 times slower.
     def terms(logits: tf.Tensor, classes: tf.Tensor) -> tuple[tf.Tensor, ...]:
         is_target = classes[..., None] == tf.range(tf.shape(logits)[-1])
         margin = tf.where(is_target, -logits, logits)  # how far the answer leans the wrong way
-        decay = tf.exp(-tf.abs(margin))
-        miss = tf.where(margin > 0, 1.0, decay) / (1 + decay)  # 1 - p_t
-        cross_entropy = tf.nn.relu(margin) + tf.math.log1p(decay)
-        focus = miss * tf.sqrt(miss) if gamma == 1.5 else miss**gamma
-        return is_target, miss, cross_entropy, tf.where(is_target, alpha, 1 - alpha) * focus
+        miss = tf.sigmoid(margin)  # 1 - p_t
+        return is_target, margin, miss, miss * tf.sqrt(miss) if gamma == 1.5 else miss**gamma
 
     @fused.kernel
     def value(logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-        _, _, cross_entropy, weight = terms(logits, classes)
-        return weight * cross_entropy
+        is_target, margin, _, focus = terms(logits, classes)
+        cross_entropy = tf.nn.relu(margin) + tf.math.log(1 + tf.exp(-tf.abs(margin)))
+        return tf.reduce_sum(tf.where(is_target, alpha, 1 - alpha) * focus * cross_entropy, 2)
 
     @fused.kernel
     def gradient(upstream: tf.Tensor, logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-        is_target, miss, cross_entropy, weight = terms(logits, classes)
-        slope = weight * (miss + gamma * (1 - miss) * cross_entropy)
-        return upstream[:, None, None] * tf.where(is_target, -slope, slope)
+        is_target, _, miss, focus = terms(logits, classes)
+        hit = 1 - miss
+        slope = focus * (miss - gamma * hit * tf.math.log(tf.maximum(hit, 1e-30)))
+        return upstream[:, None, None] * tf.where(is_target, -alpha, 1 - alpha) * slope
 
     @tf.custom_gradient
     def focal_loss(logits: tf.Tensor, classes: tf.Tensor) -> tuple[tf.Tensor, Callable]:
         def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, None]:
             return tf.ensure_shape(gradient(upstream, logits, classes), logits.shape), None
 
-        total = tf.reduce_sum(value(logits, classes), [1, 2])
+        total = tf.reduce_sum(value(logits, classes), 1)
         return tf.ensure_shape(total, logits.shape[:1]), backward
 
     return focal_loss
