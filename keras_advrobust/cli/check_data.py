@@ -6,6 +6,7 @@ from absl import flags
 
 from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.tables import print_table
+from keras_advrobust.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -26,6 +27,11 @@ def run(values: flags.FlagValues) -> None:
         from keras_advrobust.classification.data import datasets
 
         summary = datasets.summary(values.data, split=values.split, images=values.images)
+        if values.task is None and len(summary["classes"]) < 2:
+            raise UserError(
+                f"{values.data} has neither box labels in COCO, Pascal VOC or TFRecord form nor "
+                "two classes of images. For a CT set of one class, add --task=classification."
+            )
     if values.json:
         print(json.dumps(summary, indent=2))
         return

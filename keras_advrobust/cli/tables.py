@@ -34,20 +34,18 @@ def print_metrics(metrics: dict[str, Any]) -> None:
 
 
 def _print_figures(title: str, columns: dict[str, dict[str, Any]]) -> None:
-    def cell(figures: dict[str, Any], name: str) -> str:
-        interval = " to ".join(map(_format, figures.get(f"{name}_interval") or ()))
-        return _format(figures[name]) + (f" ({interval})" if interval else "")
-
-    names = [
-        name
+    rows = (
+        ["  95% interval" if name.endswith("_interval") else name]
+        + [figures[name] for figures in columns.values()]
         for name, value in columns["clean"].items()
-        if isinstance(value, float | None) and not name.endswith("_interval")
-    ]
-    rows = ([name, *(cell(figures, name) for figures in columns.values())] for name in names)
+        if isinstance(value, float | None) or name.endswith("_interval")
+    )
     print_table([title, *columns], rows)
 
 
 def _format(value: object) -> str:
+    if isinstance(value, list):
+        return " to ".join(map(_format, value))
     if isinstance(value, float):
         return f"{100 * value:.1f}"
     return "-" if value is None else str(value)

@@ -182,6 +182,11 @@ def test_check_data_tells_the_tasks_apart(index, shapes, capsys):
         assert (summary["images"], "boxes" in summary) == (expected, data == shapes)
 
 
+def test_check_data_does_not_take_unknown_box_labels_for_classes(index, error_of, tmp_path):
+    shutil.copytree(index.parent / "test/clear", tmp_path / "images")
+    assert "neither box labels" in error_of(["check_data", f"--data={tmp_path}"])
+
+
 def test_flags_of_the_other_task_are_refused(run, trained, shapes, error_of, tmp_path):
     output = f"--output={tmp_path}"
     export = ["export", f"--model_dir={run}", output, "--score_threshold=0.5"]
