@@ -27,9 +27,7 @@ def load_timm_weights(backbone: EfficientNet, checkpoint: TimmCheckpoint) -> Non
 
     def conv_norm(layer: ConvNorm, conv_name: str, norm_name: str) -> Pairs:
         yield from conv(layer.conv, conv_name)
-        leaves = "weight", "bias", "running_mean", "running_var"
-        for variable, leaf in zip(layer.norm.weights, leaves, strict=True):
-            yield variable, checkpoint.tensor(f"{norm_name}.{leaf}")
+        yield from checkpoint.batch_norm(layer.norm, norm_name)
 
     names = [
         f"blocks.{stage}.{repeat}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -50,6 +50,14 @@ class TimmCheckpoint:
         if name not in self.tensors:
             raise self._mismatch(f"they have no {name}")
         return self.tensors[name]
+
+    def batch_norm(
+        self, norm: keras.Layer, prefix: str
+    ) -> Iterator[tuple[keras.Variable, np.ndarray]]:
+        """Pairs each of a BatchNorm's weights with its value."""
+        leaves = "weight", "bias", "running_mean", "running_var"
+        for variable, leaf in zip(norm.weights, leaves, strict=True):
+            yield variable, self.tensor(f"{prefix}.{leaf}")
 
     def assign(self, pairs: Iterable[tuple[keras.Variable, np.ndarray]]) -> None:
         """Sets each variable to its value, or none of them if a shape is wrong."""

@@ -37,12 +37,6 @@ def _batch_norm(channels: int, name: str) -> SplitBatchNormalization:
     return norm
 
 
-def _timm_norm(norm: keras.Layer, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
-    names = "weight", "bias", "running_mean", "running_var"
-    for variable, name in zip(norm.weights, names, strict=True):
-        yield variable, checkpoint.tensor(f"{prefix}.{name}")
-
-
 def _pointwise(inputs: int, outputs: int, name: str) -> Linear:
     return Linear(inputs, outputs, bias=False, initializer=he_normal(), name=name)
 
@@ -74,7 +68,7 @@ class Stem(keras.layers.Layer):
 
     def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:
         yield self.kernel, conv_kernel(checkpoint, "stem.0")
-        yield from _timm_norm(self.norm, checkpoint, "stem.1")
+        yield from checkpoint.batch_norm(self.norm, "stem.1")
 
 
 class ConvolutionBlock(keras.layers.Layer):
@@ -100,7 +94,7 @@ class ConvolutionBlock(keras.layers.Layer):
         return x + self.project(gelu(grouped_conv(gelu(hidden), self.kernel)))
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
-        yield from _timm_norm(self.norm, checkpoint, f"{prefix}.norm2")
+        yield from checkpoint.batch_norm(self.norm, f"{prefix}.norm2")
         yield from self.expand.timm_weights(checkpoint, f"{prefix}.mlp.conv1")
         yield self.kernel, conv_kernel(checkpoint, f"{prefix}.mlp.conv2")
         yield from self.project.timm_weights(checkpoint, f"{prefix}.mlp.conv3")
@@ -128,9 +122,9 @@ class AttentionBlock(keras.layers.Layer):
         return x + self.project(hidden)
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
-        yield from _timm_norm(self.norm1, checkpoint, f"{prefix}.norm1")
+        yield from checkpoint.batch_norm(self.norm1, f"{prefix}.norm1")
         yield from self.attn.timm_weights(checkpoint, f"{prefix}.attn")
-        yield from _timm_norm(self.norm2, checkpoint, f"{prefix}.norm2")
+        yield from checkpoint.batch_norm(self.norm2, f"{prefix}.norm2")
         yield from self.expand.timm_weights(checkpoint, f"{prefix}.mlp.conv1")
         yield from self.project.timm_weights(checkpoint, f"{prefix}.mlp.conv3")
 
@@ -169,7 +163,7 @@ class Stage(keras.layers.Layer):
 
     def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:
         yield from self.patches.timm_weights(checkpoint, f"patch_embed{self.number}.proj")
-        yield from _timm_norm(self.norm, checkpoint, f"patch_embed{self.number}.norm")
+        yield from checkpoint.batch_norm(self.norm, f"patch_embed{self.number}.norm")
         grid = checkpoint.tensor(f"pos_embed{self.number}")[0].transpose(1, 2, 0)
         yield self.positions, resample_positions(grid, self.positions.shape[:2])
         for index, block in enumerate(self.blocks):
@@ -235,7 +229,7 @@ class Visformer(AttentionNetwork):
         yield from self.stem.timm_weights(checkpoint)
         for stage in self.stages:
             yield from stage.timm_weights(checkpoint)
-        yield from _timm_norm(self.norm, checkpoint, "norm")
+        yield from checkpoint.batch_norm(self.norm, "norm")
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
