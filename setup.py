@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import find_namespace_packages, find_packages, setup
 
 setup(
     name="keras-advrobust",
@@ -12,17 +12,17 @@ setup(
     packages=[
         *find_packages(include=["keras_advrobust*"]),
         "keras_advrobust.gin_configs",
-        "keras_advrobust.gin_configs.base",
-        "keras_advrobust.gin_configs.ablations",
-        "keras_advrobust.gin_configs.baselines",
+        *(f"keras_advrobust.gin_configs.{name}" for name in find_namespace_packages("gin_configs")),
     ],
     package_dir={"keras_advrobust.gin_configs": "gin_configs"},
-    package_data={"": ["*.gin", "py.typed"]},
+    package_data={"": ["*.gin", "*.html", "*.css", "py.typed"]},
     install_requires=[
         "absl-py",
         "gin-config",
         "huggingface_hub",
+        "jinja2",
         "keras>=3.13",
+        "matplotlib",
         "numpy",
         "opencv-python-headless",
         "pillow>=10.1",
@@ -39,7 +39,7 @@ setup(
     ],
     extras_require={
         "gpu": ["tensorflow[and-cuda]>=2.20"],
-        "dev": ["hypothesis", "mypy", "pytest", "ruff"],
+        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff"],
     },
     entry_points={"console_scripts": ["keras-advrobust = keras_advrobust.cli:main"]},
 )
