@@ -1,0 +1,79 @@
+"""Blur from a lens, frosted glass and a moving camera."""
+
+import cv2
+import numpy as np
+
+from keras_advrobust.corruptions.pixels import (
+    TRUNCATE,
+    enlarge,
+    streak,
+    truncated,
+    visible_when_zoomed,
+)
+
+
+def defocus_blur(
+    image: np.ndarray, _: np.random.Generator, radius: int, softness: float
+) -> np.ndarray:
+    # From radius 8 the disk touches the grid's edge, where softening reflects it and so adds 1%
+    # to its weight. That is part of the benchmark.
+    half = radius + 1 if radius < 8 else radius
+    rows, columns = np.ogrid[-half : half + 1, -half : half + 1]
+    disk = rows**2 + columns**2 <= radius**2
+    window = 3 if radius <= 8 else 5
+    kernel = cv2.GaussianBlur(disk / disk.sum(), (window, window), softness)
+    return cv2.filter2D(image, -1, kernel, delta=TRUNCATE)
+
+
+def glass_blur(
+    image: np.ndarray, random: np.random.Generator, sigma: float, reach: int, passes: int
+) -> np.ndarray:
+    height, width = image.shape[:2]
+    pixels = _gaussian_blur(image, sigma).reshape(height * width, -1)
+    sources = _scatter(height, width, reach, random)
+    for _ in range(passes - 1):
+        sources = sources.take(_scatter(height, width, reach, random))
+    return _gaussian_blur(pixels.take(sources, axis=0).reshape(image.shape), sigma)
+
+
+def motion_blur(
+    image: np.ndarray, random: np.random.Generator, taps: int, sigma: float
+) -> np.ndarray:
+    return truncated(streak(image, taps, sigma, degrees=random.uniform(-45, 45)))
+
+
+def zoom_blur(image: np.ndarray, _: np.random.Generator, step: float, zooms: int) -> np.ndarray:
+    """Averages the image, counted twice, with its zooms by 1 + step, 1 + 2 * step, ..."""
+    total = 2 * image.astype(np.uint16)
+    for factor in np.arange(1, 2, step)[1 : zooms + 1]:
+        height, width = visible_when_zoomed(image.shape, factor)
+        top, left = (image.shape[0] - height) // 2, (image.shape[1] - width) // 2
+        total += enlarge(image[top : top + height, left : left + width], factor, image.shape)
+    return (total // (zooms + 2)).astype(np.uint8)
+
+
+def _gaussian_blur(image: np.ndarray, sigma: float) -> np.ndarray:
+    kernel = cv2.getGaussianKernel(2 * round(4 * sigma) + 1, sigma, cv2.CV_32F)
+    return truncated(
+        cv2.sepFilter2D(image, cv2.CV_32F, kernel, kernel, borderType=cv2.BORDER_REPLICATE)
+    )
+
+
+def _scatter(height: int, width: int, reach: int, random: np.random.Generator) -> np.ndarray:
+    """One pass of glass blur: [height * width], the flat index that each pixel's value came from.
+
+    By definition the pixels inside a margin take turns, from last to first, each copying a random
+    neighbour. One that copies a later pixel gets that pixel's copy, so the copies form chains.
+    """
+    own = np.arange(height * width)
+    neighbour = own.copy()
+    inside = neighbour.reshape(height, width)[
+        reach + 1 : height - reach + 1, reach + 1 : width - reach + 1
+    ]
+    shifts = np.arange(-reach, reach)
+    offsets = np.add.outer(shifts * width, shifts)
+    inside += offsets.take(random.integers(offsets.size, size=inside.shape, dtype=np.uint16))
+    chain_end = np.maximum(neighbour, own)
+    while not np.array_equal(further := chain_end.take(chain_end), chain_end):
+        chain_end = further
+    return neighbour.take(chain_end)

@@ -1,0 +1,94 @@
+"""The corruptions by name, with their strength at each severity."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_advrobust.corruptions import blur, digital, noise, weather
+from keras_advrobust.corruptions.frost import find_photographs, frost
+from keras_advrobust.errors import UserError
+
+# A function takes uint8 [H, W] or [H, W, 3], a generator, and one value from each list.
+_CORRUPTIONS: dict[str, tuple[Callable[..., np.ndarray], dict[str, list[Any]]]] = {
+    "gaussian_noise": (noise.gaussian_noise, {"deviation": [0.08, 0.12, 0.18, 0.26, 0.38]}),
+    "shot_noise": (noise.shot_noise, {"photons": [60, 25, 12, 5, 3]}),
+    "impulse_noise": (noise.impulse_noise, {"share": [0.03, 0.06, 0.09, 0.17, 0.27]}),
+    "defocus_blur": (
+        blur.defocus_blur,
+        {"radius": [3, 4, 6, 8, 10], "softness": [0.1, 0.5, 0.5, 0.5, 0.5]},
+    ),
+    "glass_blur": (
+        blur.glass_blur,
+        {"sigma": [0.7, 0.9, 1, 1.1, 1.5], "reach": [1, 2, 2, 3, 4], "passes": [2, 1, 3, 2, 2]},
+    ),
+    "motion_blur": (blur.motion_blur, {"taps": [21, 31, 31, 31, 41], "sigma": [3, 5, 8, 12, 15]}),
+    "zoom_blur": (
+        blur.zoom_blur,
+        {"step": [0.01, 0.01, 0.02, 0.02, 0.03], "zooms": [11, 15, 10, 12, 10]},
+    ),
+    "snow": (
+        weather.snow,
+        {
+            "mean": [0.1, 0.2, 0.55, 0.55, 0.55],
+            "flake_size": [3, 2, 4, 4.5, 2.5],
+            "threshold": [0.5, 0.5, 0.9, 0.85, 0.85],
+            "taps": [21, 25, 25, 25, 25],
+            "sigma": [4, 4, 8, 8, 12],
+            "whitening": [0.2, 0.3, 0.3, 0.35, 0.45],
+        },
+    ),
+    "frost": (
+        frost,
+        {"image_weight": [1, 0.8, 0.7, 0.65, 0.6], "frost_weight": [0.4, 0.6, 0.7, 0.7, 0.75]},
+    ),
+    "fog": (weather.fog, {"density": [1.5, 2, 2.5, 2.5, 3], "decay": [2, 2, 1.7, 1.5, 1.4]}),
+    "brightness": (digital.brightness, {"lift": [0.1, 0.2, 0.3, 0.4, 0.5]}),
+    "contrast": (digital.contrast, {"factor": [0.4, 0.3, 0.2, 0.1, 0.05]}),
+    "elastic_transform": (digital.elastic_transform, {"strength": [12.5, 16.25, 21.25, 25, 30]}),
+    "pixelate": (digital.pixelate, {"factor": [0.6, 0.5, 0.4, 0.3, 0.25]}),
+    "jpeg_compression": (digital.jpeg_compression, {"quality": [25, 18, 15, 10, 7]}),
+}
+
+NAMES = tuple(_CORRUPTIONS)
+SEVERITIES = (1, 2, 3, 4, 5)
+
+
+def corrupt(
+    image: np.ndarray, name: str, severity: int, seed: int | Sequence[int] = 0
+) -> np.ndarray:
+    """Corrupts a uint8 image: grey [H, W] or [H, W, 1], or RGB [H, W, 3].
+
+    Returns a new uint8 array of the same shape, which depends on the arguments alone. Threads may
+    call this at the same time.
+    """
+    _require_known(name)
+    if severity not in SEVERITIES:
+        raise UserError(f"A corruption's severity is 1, 2, 3, 4 or 5, not {severity!r}.")
+    image = np.asarray(image, order="C")
+    is_image = image.ndim >= 2 and image.shape[2:] in ((), (1,), (3,)) and image.size > 0
+    if image.dtype != np.uint8 or not is_image:
+        raise UserError(
+            "An image to corrupt must be uint8 [H, W], [H, W, 1] or [H, W, 3], "
+            f"not {image.dtype} {list(image.shape)}."
+        )
+    function, strengths = _CORRUPTIONS[name]
+    settings = {key: values[SEVERITIES.index(severity)] for key, values in strengths.items()}
+    pixels = image[..., 0] if image.shape[2:] == (1,) else image
+    return function(pixels, np.random.default_rng(seed), **settings).reshape(image.shape)
+
+
+def require(names: Iterable[str]) -> None:
+    """Raises UserError unless all these corruptions can be made. Call it before a long job."""
+    for name in names:
+        _require_known(name)
+        if name == "frost":
+            find_photographs()
+
+
+def _require_known(name: str) -> None:
+    if name not in NAMES:
+        close = difflib.get_close_matches(name.casefold(), NAMES, n=1)
+        cure = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(NAMES)}."
+        raise UserError(f"There is no corruption named {name!r}. {cure}")

@@ -1,0 +1,54 @@
+"""Operations that several corruptions share, on images of shape [H, W] or [H, W, 3]."""
+
+import math
+
+import cv2
+import numpy as np
+
+# The benchmark truncates to uint8 and OpenCV rounds. Adding this first makes OpenCV truncate,
+# and keeps a whole number whole in spite of float32 error.
+TRUNCATE = -0.499
+
+
+def in_each_channel(plane: np.ndarray, image: np.ndarray) -> np.ndarray:
+    """Repeats `plane` [H, W] to the shape of `image`. NumPy broadcasts over 3 channels slowly."""
+    return plane if image.ndim == 2 else cv2.merge([plane] * 3)
+
+
+def visible_when_zoomed(shape: tuple[int, ...], factor: float) -> tuple[int, int]:
+    """The height and width of the part that fills an image after a zoom by `factor`."""
+    return math.ceil(shape[0] / factor), math.ceil(shape[1] / factor)
+
+
+def enlarge(image: np.ndarray, factor: float, shape: tuple[int, ...]) -> np.ndarray:
+    """The top left `shape` of a bilinear enlargement that maps corner pixels to corner pixels."""
+    row_step, column_step = (
+        (side - 1) / max(round(side * factor) - 1, 1) for side in image.shape[:2]
+    )
+    return cv2.warpAffine(
+        image,
+        np.array([[column_step, 0, 0], [0, row_step, 0]]),
+        (shape[1], shape[0]),
+        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+        borderMode=cv2.BORDER_REPLICATE,
+    )
+
+
+def streak(image: np.ndarray, taps: int, sigma: float, degrees: float) -> np.ndarray:
+    """Blurs along a one-sided line with Gaussian weights, repeating the edges. Returns float32."""
+    distances = np.arange(taps)
+    weights = np.exp(-0.5 * (distances / sigma) ** 2)
+    angle = math.radians(degrees)
+    corners = taps + np.rint(np.outer(distances, [math.sin(angle), math.cos(angle)])).astype(int)
+    padded = cv2.copyMakeBorder(image, taps, taps, taps, taps, cv2.BORDER_REPLICATE)
+    padded = padded.astype(np.float32)
+    height, width = image.shape[:2]
+    total = np.zeros(image.shape, np.float32)
+    for (top, left), weight in zip(corners, weights / weights.sum(), strict=True):
+        cv2.scaleAdd(padded[top : top + height, left : left + width], weight, total, dst=total)
+    return total
+
+
+def truncated(levels: np.ndarray) -> np.ndarray:
+    """Turns float32 levels, none negative, to uint8."""
+    return cv2.convertScaleAbs(levels, beta=TRUNCATE)

@@ -1,0 +1,92 @@
+"""Snow and fog."""
+
+import math
+
+import cv2
+import numpy as np
+
+from keras_advrobust.corruptions.pixels import (
+    TRUNCATE,
+    enlarge,
+    in_each_channel,
+    streak,
+    visible_when_zoomed,
+)
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_WHOLE_MAP_LEVELS = 8
+
+
+def snow(
+    image: np.ndarray,
+    random: np.random.Generator,
+    mean: float,
+    flake_size: float,
+    threshold: float,
+    taps: int,
+    sigma: float,
+    whitening: float,
+) -> np.ndarray:
+    field = random.standard_normal(visible_when_zoomed(image.shape, flake_size), np.float32)
+    field = enlarge(mean + 0.3 * field, flake_size, image.shape)
+    flakes = field.clip(0, 1) * (field >= threshold)
+    streaks = cv2.convertScaleAbs(streak(flakes, taps, sigma, random.uniform(-135, -45)), alpha=255)
+    snowfall = cv2.add(streaks, cv2.flip(streaks, -1))
+    return cv2.add(_whiten(image, whitening), in_each_channel(snowfall, image))
+
+
+def fog(image: np.ndarray, random: np.random.Generator, density: float, decay: float) -> np.ndarray:
+    brightest = image.max() / 255
+    gain = brightest / (brightest + density)
+    veil = in_each_channel(_plasma(*image.shape[:2], decay, random), image)
+    return cv2.addWeighted(image, gain, veil, 255 * density * gain, TRUNCATE, dtype=cv2.CV_8U)
+
+
+def _whiten(image: np.ndarray, share: float) -> np.ndarray:
+    """Moves each value `share` of the way up to 1.5 times its pixel's grey plus half of white."""
+    luma = _LUMA if image.ndim == 3 else np.ones(1)
+    mixing = (1 - share) * np.eye(len(luma)) + share * 1.5 * luma
+    offset = np.full(len(luma), share * 255 / 2 + TRUNCATE)
+    return np.maximum(image, cv2.transform(image, np.column_stack([mixing, offset])))
+
+
+def _plasma(height: int, width: int, decay: float, random: np.random.Generator) -> np.ndarray:
+    """float32 [height, width]: a corner of a square fractal map that spans 0 to 1 and wraps round.
+
+    The square's side is the next power of two. Its coarse levels all but fix its range, so the
+    fine ones are made for the corner alone, and a thin image costs no more than its area.
+    """
+    levels = (max(height, width, 2) - 1).bit_length()
+    amplitudes = [decay ** (-2 * level) for level in range(levels)]
+    grid = np.zeros((1, 1), np.float32)
+    for amplitude in amplitudes[:_WHOLE_MAP_LEVELS]:
+        grid = _diamond_square(grid, amplitude, random)
+    low, high = grid.min(), grid.max()
+
+    # A margin of two points takes the error of wrapping round a part of the map.
+    grid = np.pad(grid, 2, mode="wrap")
+    for level in range(_WHOLE_MAP_LEVELS, levels):
+        rows, columns = (math.ceil(side / 2 ** (levels - level)) + 4 for side in (height, width))
+        grid = _diamond_square(grid[:rows, :columns], amplitudes[level], random)[2:, 2:]
+    corner = grid[2 : height + 2, 2 : width + 2]
+    low, high = min(low, corner.min()), max(high, corner.max())
+    return (corner - low) / (high - low)
+
+
+def _diamond_square(
+    corners: np.ndarray, amplitude: float, random: np.random.Generator
+) -> np.ndarray:
+    """Doubles a wrap-around grid. A new point is the mean of its four neighbours, plus noise."""
+
+    def jittered_mean(total: np.ndarray) -> np.ndarray:
+        return total / 4 + (random.random(total.shape, np.float32) - 0.5) * amplitude
+
+    across = corners + np.roll(corners, -1, axis=1)
+    down = corners + np.roll(corners, -1, axis=0)
+    centres = jittered_mean(across + np.roll(across, -1, axis=0))
+    grid = np.empty((2 * corners.shape[0], 2 * corners.shape[1]), np.float32)
+    grid[::2, ::2] = corners
+    grid[1::2, 1::2] = centres
+    grid[::2, 1::2] = jittered_mean(across + centres + np.roll(centres, 1, axis=0))
+    grid[1::2, ::2] = jittered_mean(down + centres + np.roll(centres, 1, axis=1))
+    return grid
