@@ -15,14 +15,15 @@ from keras_advrobust.corruptions.pixels import (
 def defocus_blur(
     image: np.ndarray, _: np.random.Generator, radius: int, softness: float
 ) -> np.ndarray:
-    # From radius 8 the disk touches the grid's edge, where softening reflects it and so adds 1%
-    # to its weight. That is part of the benchmark.
-    half = radius + 1 if radius < 8 else radius
+    # From radius 8 the disk touches the grid's edge, where softening reflects it and so adds a
+    # little weight. That is part of the benchmark.
+    half = max(radius, 8)
     rows, columns = np.ogrid[-half : half + 1, -half : half + 1]
     disk = rows**2 + columns**2 <= radius**2
     window = 3 if radius <= 8 else 5
     kernel = cv2.GaussianBlur(disk / disk.sum(), (window, window), softness)
-    return cv2.filter2D(image, -1, kernel, delta=TRUNCATE)
+    used = kernel.any(axis=0)
+    return cv2.filter2D(image, -1, kernel[used][:, used], delta=TRUNCATE)
 
 
 def glass_blur(

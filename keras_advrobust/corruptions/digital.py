@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from keras_advrobust.corruptions.pixels import in_each_channel
+from keras_advrobust.corruptions.pixels import in_each_channel, truncated
 
 _LEVELS = np.arange(256)
 _FIELD_SIDE = 256
@@ -86,9 +86,9 @@ def _smooth_noise(height: int, width: int, bound: float, random: np.random.Gener
 
 def _displace(image: np.ndarray, right: np.ndarray, down: np.ndarray) -> np.ndarray:
     rows, columns = np.indices(image.shape[:2], np.float32, sparse=True)
-    return cv2.remap(
-        image, columns + right, rows + down, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT
-    )
+    sources = columns + right, rows + down
+    levels = image.astype(np.float32)
+    return truncated(cv2.remap(levels, *sources, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT))
 
 
 def _in_pieces(operation: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
