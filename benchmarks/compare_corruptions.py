@@ -33,7 +33,7 @@ from keras_advrobust.images import decode_image, list_images, read_image
 
 PEER_PYTHON = flags.DEFINE_string("peer_python", None, "Python with the peer.", required=True)
 PHOTOS = flags.DEFINE_string("photos", None, "speed, pixels: a folder of photographs.")
-SEEDS = flags.DEFINE_integer("seeds", 30, "pixels: the draws of each random corruption.")
+SEEDS = flags.DEFINE_integer("seeds", 40, "pixels: the draws of each random corruption.")
 MODEL_DIR = flags.DEFINE_string("model_dir", None, "mpc: a detector's run folder.")
 DATA = flags.DEFINE_string("data", None, "mpc: a detection data set.")
 SPLIT = flags.DEFINE_string("split", None, "mpc: its split.")

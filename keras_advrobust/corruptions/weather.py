@@ -10,6 +10,7 @@ from keras_advrobust.corruptions.pixels import (
     enlarge,
     in_each_channel,
     streak,
+    truncated,
     visible_when_zoomed,
 )
 
@@ -46,8 +47,9 @@ def _whiten(image: np.ndarray, share: float) -> np.ndarray:
     """Moves each value `share` of the way up to 1.5 times its pixel's grey plus half of white."""
     luma = _LUMA if image.ndim == 3 else np.ones(1)
     mixing = (1 - share) * np.eye(len(luma)) + share * 1.5 * luma
-    offset = np.full(len(luma), share * 255 / 2 + TRUNCATE)
-    return np.maximum(image, cv2.transform(image, np.column_stack([mixing, offset])))
+    offset = np.full(len(luma), share * 255 / 2)
+    whitened = cv2.transform(image.astype(np.float32), np.column_stack([mixing, offset]))
+    return np.maximum(image, truncated(whitened))
 
 
 def _plasma(height: int, width: int, decay: float, random: np.random.Generator) -> np.ndarray:
