@@ -47,10 +47,11 @@ def pixelate(image: np.ndarray, _: np.random.Generator, factor: float) -> np.nda
 
 def jpeg_compression(image: np.ndarray, _: np.random.Generator, quality: int) -> np.ndarray:
     def round_trip(pixels: np.ndarray) -> np.ndarray:
-        _, encoded = cv2.imencode(
-            ".jpg", _swap_red_and_blue(pixels), [cv2.IMWRITE_JPEG_QUALITY, quality]
-        )
-        return _swap_red_and_blue(cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED))
+        options = [cv2.IMWRITE_JPEG_QUALITY, quality]
+        _, encoded = cv2.imencode(".jpg", _swap_red_and_blue(pixels), options)
+        decoded = cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED)
+        assert decoded is not None
+        return _swap_red_and_blue(decoded)
 
     return _in_pieces(round_trip, image)
 
@@ -85,8 +86,8 @@ def _smooth_noise(height: int, width: int, bound: float, random: np.random.Gener
 
 
 def _displace(image: np.ndarray, right: np.ndarray, down: np.ndarray) -> np.ndarray:
-    rows, columns = np.indices(image.shape[:2], np.float32, sparse=True)
-    sources = columns + right, rows + down
+    rows, columns = (np.arange(side, dtype=np.float32) for side in image.shape[:2])
+    sources = columns + right, rows[:, None] + down
     levels = image.astype(np.float32)
     return truncated(cv2.remap(levels, *sources, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT))
 

@@ -39,7 +39,8 @@ def snow(
 def fog(image: np.ndarray, random: np.random.Generator, density: float, decay: float) -> np.ndarray:
     brightest = image.max() / 255
     gain = brightest / (brightest + density)
-    veil = in_each_channel(_plasma(*image.shape[:2], decay, random), image)
+    height, width = image.shape[:2]
+    veil = in_each_channel(_plasma(height, width, decay, random), image)
     return cv2.addWeighted(image, gain, veil, 255 * density * gain, TRUNCATE, dtype=cv2.CV_8U)
 
 
