@@ -10,8 +10,7 @@ import keras
 import tensorflow as tf
 from PIL import Image
 
-Metrics = dict[str, Any]
-"""The content of metrics.json: nested objects that end in fractions of 1, or in None."""
+from keras_advrobust.exam import Conventions, Exam, ExamData, Metrics
 
 
 @dataclasses.dataclass
@@ -41,8 +40,9 @@ class Predictor(Protocol):
     def metadata(self) -> dict[str, Any]:
         """What must be stored beside the network to rebuild this object, as JSON values."""
 
-    def evaluate(self, data: Path, split: str | None, images: Path | None) -> Metrics:
-        """A task may take further keyword arguments, named as the command's flags are."""
+    def conventions(self) -> Conventions: ...
+
+    def open_exam(self, data: ExamData) -> Exam: ...
 
     def find_inputs(self, path: Path) -> list[Path]:
         """Lists what `predict_file` can read at or under `path`."""

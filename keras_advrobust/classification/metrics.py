@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from keras_advrobust.errors import UserError
 
+WEIGHTED_SCORES = ("accuracy", "balanced_accuracy")
 _UPPER_QUANTILE = 0.975  # of a two-sided 95% interval
 
 
@@ -47,6 +48,16 @@ def classification_metrics(
         **_scores(labels, probabilities, class_names, patient_ids),
         "per_study": _scores(labels[firsts], means, class_names, patient_ids[firsts]),
     }
+
+
+def weighted_scores(
+    labels: np.ndarray, answers: np.ndarray, weights: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Each of `WEIGHTED_SCORES` [R], if slice i counts `weights[r, i]` times."""
+    in_class = (labels[:, None] == np.unique(labels)).astype(float)
+    counts, right = weights @ in_class, weights @ (in_class * (answers == labels)[:, None])
+    balanced = np.nanmean(right / np.where(counts, counts, np.nan), 1)
+    return dict(zip(WEIGHTED_SCORES, (right.sum(1) / counts.sum(1), balanced), strict=True))
 
 
 def _scores(

@@ -12,7 +12,7 @@ import tensorflow as tf
 from PIL import Image
 from scipy.special import softmax
 
-from keras_advrobust.attacks import ATTACKS, PGD, Attack, Classifier, check_gradient_masking
+from keras_advrobust.attacks import PGD, Classifier
 from keras_advrobust.attacks.tracing import trace_for_any_batch
 from keras_advrobust.classification import scoring
 from keras_advrobust.classification.data import inputs
@@ -20,9 +20,11 @@ from keras_advrobust.classification.data.datasets import load_evaluation_data
 from keras_advrobust.classification.data.loading import open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.saliency import draw_panels, overlay, saliency
-from keras_advrobust.errors import UserError
+from keras_advrobust.classification.exam import ClassificationExam, conventions
+from keras_advrobust.evaluation import Request, evaluate
+from keras_advrobust.exam import Conventions, ExamData
 from keras_advrobust.interfaces import Metrics, Prediction
-from keras_advrobust.terminal import log, titled_progress, warn_of
+from keras_advrobust.terminal import log, warn_of
 
 _SLICES_DRAWN = 4
 
@@ -109,69 +111,26 @@ class SliceClassifier:
                 row += [(caption, image), ("Saliency", overlay(image, heat))]
         return draw_panels(rows)
 
-    def evaluate(
-        self,
-        data: str | Path,
-        split: str | None = None,
-        images: str | Path | None = None,
-        *,
-        attacks: Sequence[str] = ("pgd", "apgd"),
-        epsilon: float | None = None,
-        attack_steps: int | None = None,
-        queries: int | None = None,
-        window: str | tuple[float, float] | None = None,
-        max_images: int | None = None,
-    ) -> Metrics:
-        """Scores clean and attacked slices, and checks that the attacks can be trusted.
+    def evaluate(self, data: str | Path, split: str | None = None, **options: Any) -> Metrics:
+        """The content of metrics.json. The options are `evaluation.Request`'s."""
+        return evaluate({"model": self}, Request(data, split, **options)).as_metrics()
 
-        Args:
-            attacks: Names in `keras_advrobust.attacks.ATTACKS`. PGD-10 alone can overstate
-                robustness, so the default adds APGD.
-            epsilon: In 8-bit levels. None takes the budget of training.
-            attack_steps: Replaces the attacks' own number of steps.
-            queries: Likewise, for Square and AutoAttack.
-            window: Replaces the stored window.
-            max_images: Takes a fixed random part of the slices.
-        """
-        options = {"steps": attack_steps, "queries": queries}
-        chosen = {name: self._attack(name, options) for name in attacks}
-        epsilon = self.epsilon if epsilon is None else epsilon
+    def conventions(self) -> Conventions:
+        return conventions(self.epsilon)
+
+    def open_exam(self, data: ExamData) -> ClassificationExam:
         slices, problems = load_evaluation_data(
-            Path(data),
-            self.preprocessing.with_window(window),
+            Path(data.path),
+            self.preprocessing.with_window(data.window),
             self.class_names,
-            split=split,
-            images=Path(images) if images else None,
+            split=data.split,
+            images=data.images,
             rename_classes=self.renamed_classes,
-            trained_on=self.trained_on,
+            trained_on=data.trained_on,
         )
         for problem in problems:
             log.warning(problem)
-        slices = slices.at_most(max_images or len(slices))
-        clean = scoring.metrics_of(scoring.clean_logits(self.classifier, slices), slices)
-        metrics: Metrics = {"images": len(slices), "problems": problems, "clean": clean}
-        if not chosen:
-            return metrics
-        with titled_progress() as progress:
-            results = {
-                name: scoring.run_attack(attack, slices, epsilon, progress)
-                for name, attack in chosen.items()
-            }
-            findings = check_gradient_masking(
-                self.classifier,
-                *next(scoring.chunks(slices.at_most(scoring.CHUNK))),
-                epsilon=epsilon,
-                autoattack=results.get("autoattack"),
-                progress=progress,
-            )
-        for finding in findings:
-            if finding["suspicious"]:
-                log.warning(finding["message"])
-        scores = {
-            name: scoring.metrics_of(result.logits, slices) | {"notes": result.notes}
-            for name, result in results.items()
-        }
-        return metrics | {"attacks": scores, "masking_checks": findings}
+        return ClassificationExam(self.classifier, self._saliency, slices, problems)
 
     def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
         def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -200,10 +159,3 @@ class SliceClassifier:
             "class_name": self.class_names[int(probabilities.argmax())],
             "probabilities": dict(zip(self.class_names, probabilities.tolist(), strict=True)),
         }
-
-    def _attack(self, name: str, options: Mapping[str, int | None]) -> Attack:
-        if name not in ATTACKS:
-            raise UserError(f"There is no attack '{name}', only {', '.join(ATTACKS)}.")
-        known = {field.name for field in dataclasses.fields(ATTACKS[name])}
-        given = {key: value for key, value in options.items() if key in known and value}
-        return ATTACKS[name](self.classifier, **given)

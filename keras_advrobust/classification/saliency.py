@@ -29,6 +29,11 @@ def overlay(image: np.ndarray, saliency_map: np.ndarray) -> np.ndarray:
     return 0.6 * image * (1 - heat) + color * heat
 
 
+def to_picture(image: np.ndarray) -> Image.Image:
+    """From [H, W, 3] in [0, 1] to a square of a size fit to look at."""
+    return Image.fromarray(np.round(255 * image).astype(np.uint8)).resize((_PANEL, _PANEL))
+
+
 def draw_panels(rows: Sequence[Sequence[tuple[str, np.ndarray]]]) -> Image.Image:
     """A grid of captioned images, each [H, W, 3] in [0, 1]."""
     sheet = Image.new("RGB", (_PANEL * len(rows[0]), (_PANEL + _CAPTION) * len(rows)))
@@ -36,8 +41,7 @@ def draw_panels(rows: Sequence[Sequence[tuple[str, np.ndarray]]]) -> Image.Image
     for row, panels in enumerate(rows):
         for column, (caption, image) in enumerate(panels):
             cell = Image.new("RGB", (_PANEL, _PANEL + _CAPTION))
-            picture = Image.fromarray(np.round(255 * image).astype(np.uint8))
-            cell.paste(picture.resize((_PANEL, _PANEL)), (0, _CAPTION))
+            cell.paste(to_picture(image), (0, _CAPTION))
             ImageDraw.Draw(cell).text((3, 2), caption, "white", font)
             sheet.paste(cell, (column * cell.width, row * cell.height))
     return sheet

@@ -1,6 +1,6 @@
 """Scores a classifier on a set of slices, clean and attacked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,28 +15,40 @@ from keras_advrobust.interfaces import Metrics
 BATCH = 64
 CHUNK = 512  # slices in memory at once; an attack packs a chunk's survivors into full batches
 
+Chunk = tuple[np.ndarray, np.ndarray]
+"""Images [N, H, W, 3] and labels [N]."""
 
-def chunks(slices: SliceSet) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Images [N, H, W, 3] and labels [N], in order."""
+
+def chunks(slices: SliceSet) -> Iterator[Chunk]:
     return evaluation_batches(slices, CHUNK).as_numpy_iterator()
 
 
-def clean_logits(classifier: Classifier, slices: SliceSet) -> np.ndarray:
-    return np.concatenate([classifier.predict(images, BATCH) for images, _ in chunks(slices)])
+def logits_of_chunks(classifier: Classifier, chunks: Iterable[Chunk]) -> np.ndarray:
+    return np.concatenate([classifier.predict(images, BATCH) for images, _ in chunks])
 
 
-def run_attack(
-    attack: Attack, slices: SliceSet, epsilon: float, progress: Progress
+def attack_chunks(
+    attack: Attack, chunks: Iterable[Chunk], epsilon: float, progress: Progress
 ) -> AttackResult:
-    """The attack's result over the whole set, without the adversarial images."""
+    """The attack's result over all the chunks, without the adversarial images."""
     logits, robust, notes = [], [], []
-    for images, labels in chunks(slices):
+    for images, labels in chunks:
         result = attack(images, labels, epsilon=epsilon, progress=progress)
         logits.append(result.logits)
         robust.append(result.robust)
         notes.append(result.notes)
     merged = _merged_notes(notes, sizes=[len(part) for part in robust])
     return AttackResult(np.empty(0), np.concatenate(logits), np.concatenate(robust), merged)
+
+
+def clean_logits(classifier: Classifier, slices: SliceSet) -> np.ndarray:
+    return logits_of_chunks(classifier, chunks(slices))
+
+
+def run_attack(
+    attack: Attack, slices: SliceSet, epsilon: float, progress: Progress
+) -> AttackResult:
+    return attack_chunks(attack, chunks(slices), epsilon, progress)
 
 
 def metrics_of(logits: np.ndarray, slices: SliceSet) -> Metrics:

@@ -1,45 +1,75 @@
-"""Scores a run's model on a data set, and writes OUTPUT/metrics.json."""
+"""Scores runs on a data set, and writes OUTPUT/metrics.json and OUTPUT/report.html.
 
-import inspect
+Run again with the same --output, it keeps the cells that it has finished.
+"""
+
+import dataclasses
+from collections.abc import Callable
 
 from absl import flags
 
 import keras_advrobust
 from keras_advrobust.cli import common_flags
-from keras_advrobust.cli.tables import print_metrics
-from keras_advrobust.errors import UserError
-from keras_advrobust.files import write_json
-
-_TASK_FLAGS = ("attacks", "epsilon", "attack_steps", "queries", "window", "max_images")
+from keras_advrobust.cli.tables import print_evaluation
+from keras_advrobust.files import write_json, write_text
+from keras_advrobust.terminal import log
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common_flags.define_model(values)
+    common_flags.define_model(values, repeats=True)
     common_flags.define_data(values, required=True)
     text = "train, val, test or all. Default: test, if any. Only train and all score seen images."
     flags.DEFINE_string("split", None, text, values)
+    text = "A further test set, scored clean and attacked."
+    common_flags.define_path(values, "shifted", text, repeats=True)
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
-    text = "CT: pgd,apgd (the default), fgsm, rfgsm, mim, apgd_t, fab, square, autoattack or none."
+    text = "all, or some of the 15 common corruptions, such as gaussian_noise,fog."
+    flags.DEFINE_list("corruptions", [], text, values)
+    _define_numbers(values, "severities", int, "Some of 1,2,3,4,5. Default: all five.")
+    text = (
+        "For a detector, any of fgsm, pgd, fgsm_class, pgd_class, fgsm_box and pgd_box. For CT, "
+        "pgd,apgd (the default), fgsm, rfgsm, mim, apgd_t, fab, square, autoattack or none."
+    )
     flags.DEFINE_list("attacks", None, text, values)
-    text = "CT: the attacks' budget in 8-bit levels. Default: that of training."
+    text = "The attacks' budget in 8-bit levels. Default: 1, or for CT that of training."
     flags.DEFINE_float("epsilon", None, text, 0, 255, values)
-    text = "CT: the attacks' steps. Default: 10 for pgd and mim, 100 for the others."
+    text = "Further budgets for every attack, such as 1,2,4. Default for CT: three, for pgd."
+    _define_numbers(values, "budgets", float, text)
+    text = "The attacks' steps. Default: 10 for pgd and mim, 100 for the others."
     flags.DEFINE_integer("attack_steps", None, text, 1, None, values)
     text = "CT: the queries of square, also within autoattack. Default: 5000."
     flags.DEFINE_integer("queries", None, text, 1, None, values)
     text = "CT: lung, mediastinal or LEVEL,WIDTH. Default: the window of training."
     flags.DEFINE_string("window", None, text, values)
-    flags.DEFINE_integer("max_images", None, "CT: score only this many.", 1, None, values)
+    text = "Score only a fixed random part of each set, for a quick look."
+    flags.DEFINE_integer("max_images", None, text, 1, None, values)
 
 
 def run(values: flags.FlagValues) -> None:
-    predictor = keras_advrobust.load(values.model_dir, values.last)
-    options = {name: values[name].value for name in _TASK_FLAGS if values[name].present}
-    for name in sorted(options.keys() - inspect.signature(predictor.evaluate).parameters.keys()):
-        raise UserError(f"--{name} does not apply to a model for {predictor.metadata()['task']}.")
-    if options.get("attacks") == ["none"]:
-        options["attacks"] = []
+    from keras_advrobust.evaluation import Request, evaluate, short_names
+    from keras_advrobust.reporting.report import render_report
+
+    request = Request(**{f.name: values[f.name].value for f in dataclasses.fields(Request)})
+    folders = dict(zip(short_names(values.model_dir), values.model_dir, strict=True))
+    models = {name: keras_advrobust.load(folder, values.last) for name, folder in folders.items()}
     common_flags.require_output_folder(values)
-    metrics = predictor.evaluate(values.data, values.split, values.images, **options)
-    write_json(values.output / "metrics.json", metrics)
-    print_metrics(metrics)
+    evaluation = evaluate(models, request, cache=values.output / "cells")
+    report = values.output / "report.html"
+    report.unlink(missing_ok=True)  # an earlier one must not outlast its figures
+    write_json(values.output / "metrics.json", evaluation.as_metrics())
+    print_evaluation(evaluation)
+    write_text(report, render_report(evaluation, short_names([values.data])[0]))
+    log.info(f"The report is {report}.")
+
+
+class _NumbersParser(flags.ListParser):
+    def __init__(self, kind: Callable[[str], float]) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def parse(self, argument: str) -> list:
+        return list(map(self._kind, super().parse(argument)))
+
+
+def _define_numbers(values: flags.FlagValues, name: str, kind: type, text: str) -> None:
+    flags.DEFINE(_NumbersParser(kind), name, None, text, values, flags.ListSerializer(","))

@@ -1,51 +1,43 @@
 """Tables on standard output."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import rich.box
 import rich.console
 import rich.table
 
+if TYPE_CHECKING:
+    from keras_advrobust.evaluation import Evaluation
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Fractions appear as percentages."""
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD)
-    for index, title in enumerate(header):
-        table.add_column(title, justify="right" if index else "left")
+    for index, name in enumerate(header):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(_format, row))
-    rich.console.Console(markup=False, emoji=False, highlight=False).print(table)
+        table.add_row(*("-" if value is None else str(value) for value in row))
+    console = rich.console.Console(markup=False, emoji=False, highlight=False)
+    if title:
+        console.print(title, style="bold", end="")
+    console.print(table)
 
 
-def print_metrics(metrics: dict[str, Any]) -> None:
-    """A column for the clean figures and for each attack's, then the same by class."""
-    columns = {"clean": metrics["clean"], **metrics.get("attacks", {})}
-    _print_figures(f"{metrics['images']} images, %", columns)
-    studies = {
-        name: column["per_study"] for name, column in columns.items() if "per_study" in column
-    }
-    if studies and studies["clean"]["count"] < metrics["images"]:
-        _print_figures(f"{studies['clean']['count']} studies, %", studies)
-    for title, column in columns.items():
-        per_class = column["per_class"]
-        header = [f"By class, {title}", *next(iter(per_class.values()))]
-        print_table(header, ([name, *row.values()] for name, row in per_class.items()))
+def print_evaluation(evaluation: "Evaluation") -> None:
+    """The report's tables, with the headline last, where it stays in view."""
+    from keras_advrobust.reporting import tables
 
-
-def _print_figures(title: str, columns: dict[str, dict[str, Any]]) -> None:
-    rows = (
-        ["  95% interval" if name.endswith("_interval") else name]
-        + [figures[name] for figures in columns.values()]
-        for name, value in columns["clean"].items()
-        if isinstance(value, float | None) or name.endswith("_interval")
-    )
-    print_table([title, *columns], rows)
-
-
-def _format(value: object) -> str:
-    if isinstance(value, list):
-        return " to ".join(map(_format, value))
-    if isinstance(value, float):
-        return f"{100 * value:.1f}"
-    return "-" if value is None else str(value)
+    titled = [(t.title, t) for t in (*tables.all_figures(evaluation), *tables.per_class(evaluation))]
+    for title, path in tables.grids(evaluation).items():
+        titled += [(f"{title}: {t.title}", t) for t in tables.heat_maps(evaluation, path)]
+    titled += [(t.title, t) for t in tables.budgets(evaluation)]
+    images = tables.first_model(evaluation)["images"]
+    titled.append((f"Headline: {images} images, with 95% intervals", tables.headline(evaluation)))
+    for title, table in titled:
+        rows = (
+            [row.label, *(f"{entry.text}\n{entry.interval}".strip() for entry in row.entries)]
+            for row in table.rows
+        )
+        print_table(table.header, rows, title)
+    for caution in tables.cautions(evaluation):
+        print(caution)

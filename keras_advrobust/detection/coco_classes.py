@@ -1,4 +1,4 @@
-"""COCO's class names by output channel, for checkpoints that carry none."""
+"""COCO's class names, for checkpoints that carry none and for transfer to Pascal VOC."""
 
 _NAMES = """
 person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
@@ -17,3 +17,13 @@ COCO_CHANNELS = tuple(
     for class_id, name in enumerate(map(str.strip, _NAMES.split(",")), start=1)
 )
 """Channel k is COCO's id k + 1. Ten ids were never used."""
+
+VOC_NAMES = {
+    "airplane": "aeroplane",
+    "couch": "sofa",
+    "dining table": "diningtable",
+    "motorcycle": "motorbike",
+    "potted plant": "pottedplant",
+    "tv": "tvmonitor",
+}
+"""VOC's names for COCO's classes. Its other 14 classes are spelt alike."""

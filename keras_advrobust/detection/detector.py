@@ -1,7 +1,7 @@
 """A trained network together with its classes, preprocessing and postprocessing."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +9,20 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust import images as image_files
-from keras_advrobust.detection import metrics
-from keras_advrobust.detection.canvas import place_on_canvas
 from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.efficientdet import EfficientDet
-from keras_advrobust.detection.postprocess import Detections, select_detections
+from keras_advrobust.detection.exam import CONVENTIONS, DetectionExam
+from keras_advrobust.detection.inference import Inference, describe, unbatch
+from keras_advrobust.detection.metrics import CocoScores
+from keras_advrobust.detection.scoring import Scorer
+from keras_advrobust.detection.transfer import shared_classes
 from keras_advrobust.errors import UserError
+from keras_advrobust.evaluation import Request, evaluate
+from keras_advrobust.exam import Cell, Conventions, ExamData
 from keras_advrobust.interfaces import Metrics, Prediction
 from keras_advrobust.terminal import track
-
-_EVALUATION_BATCH = 4
-
-Prepared = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass
@@ -51,7 +51,11 @@ class Detector:
             "scale": tf.TensorSpec([None, 2]),
             "size": tf.TensorSpec([None, 2]),
         }
-        self._detect = tf.function(self._detect_prepared, [specs], autograph=False)
+        self._inference = Inference(
+            self.network, self.image_size, len(self.classes), self.max_detections
+        )
+        self._detect = tf.function(self._inference.detect, [specs], autograph=False)
+        self._scorer = Scorer(self._inference)
 
     @classmethod
     def from_metadata(cls, network: EfficientDet, metadata: dict[str, Any]) -> "Detector":
@@ -85,24 +89,8 @@ class Detector:
             raise UserError(
                 f"An image must be uint8 RGB [height, width, 3], not {pixels.dtype} {pixels.shape}."
             )
-        batch = {name: value[None] for name, value in self._prepare(pixels).items()}
-        return self.describe(next(_unbatch(self._detect(batch))))
-
-    def describe(self, found: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
-        """One image's raw detections in the form that `predict` returns."""
-        classes = list(self.classes.items())
-        return [
-            {
-                "box": box.tolist(),
-                "score": float(score),
-                "class_id": classes[index][0],
-                "class_name": classes[index][1],
-            }
-            for box, score, index in zip(
-                found["boxes"], found["scores"], found["classes"], strict=True
-            )
-            if score >= np.float32(self.score_threshold)
-        ]
+        batch = {name: value[None] for name, value in self._inference.prepare(pixels).items()}
+        return describe(next(unbatch(self._detect(batch))), self.classes, self.score_threshold)
 
     def find_inputs(self, path: Path) -> list[Path]:
         return image_files.list_images(path) if path.is_dir() else [path]
@@ -113,33 +101,23 @@ class Detector:
         record = {"height": pixels.shape[0], "width": pixels.shape[1], "detections": found}
         return Prediction(record, lambda: draw_detections(pixels, found))
 
-    def detect_all(self, dataset: DetectionSet) -> Iterator[dict[str, np.ndarray]]:
-        """Each image's raw detections in order, whatever their scores."""
-        batches = (
-            dataset.source.read()
-            .map(
-                lambda _, encoded: self._prepare(image_files.decode_image(encoded)),
-                num_parallel_calls=tf.data.AUTOTUNE,
-            )
-            .batch(_EVALUATION_BATCH)
-            .prefetch(2)
-        )
-        with dataset.naming_unreadable_images():
-            for batch in batches:
-                yield from _unbatch(self._detect(batch))
-
-    def score(self, dataset: DetectionSet) -> metrics.CocoScores:
+    def score(self, dataset: DetectionSet) -> CocoScores:
         """Scores a set whose classes are this detector's."""
-        found = track(self.detect_all(dataset), "Evaluating", len(dataset))
-        return metrics.CocoScores(dataset, found)
+        found = self._scorer.detect_all(dataset, Cell())
+        return CocoScores(dataset, track(found, "Evaluating", len(dataset)))
 
-    def evaluate(
-        self, data: str | Path, split: str | None = None, images: str | Path | None = None
-    ) -> Metrics:
-        """COCO metrics on a data set, whose classes are matched to the model's by name."""
-        folder = Path(images) if images else None
-        dataset = open_for_evaluation(Path(data), split, folder, self.trained_on)
-        return self.score(dataset.with_classes(self.classes)).as_metrics()
+    def evaluate(self, data: str | Path, split: str | None = None, **options: Any) -> Metrics:
+        """The content of metrics.json. The options are `evaluation.Request`'s."""
+        return evaluate({"model": self}, Request(data, split, **options)).as_metrics()
+
+    def conventions(self) -> Conventions:
+        return CONVENTIONS
+
+    def open_exam(self, data: ExamData) -> DetectionExam:
+        whole = open_for_evaluation(Path(data.path), data.split, data.images, data.trained_on)
+        dataset, channels = shared_classes(whole, self.classes)
+        scorer = Scorer(self._inference.restricted_to(channels))
+        return DetectionExam(scorer, dataset, self.score_threshold, whole.notes)
 
     def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
         def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -157,7 +135,7 @@ class Detector:
         (batch_specs,) = self._detect.input_signature
         specs = {name: tf.TensorSpec(spec.shape[1:]) for name, spec in batch_specs.items()}
         prepared = tf.map_fn(
-            lambda item: self._prepare(to_pixels(item)), inputs, fn_output_signature=specs
+            lambda item: self._inference.prepare(to_pixels(item)), inputs, fn_output_signature=specs
         )
         found = self._detect(prepared)
         kept = (found["scores"] >= self.score_threshold) & (found["scores"] > 0)
@@ -170,21 +148,3 @@ class Detector:
             "detection_class_names": tf.where(kept, tf.gather(names, found["classes"]), ""),
             "num_detections": tf.math.count_nonzero(kept, 1, dtype=tf.int32),
         }
-
-    def _prepare(self, image: tf.Tensor) -> Prepared:
-        placement = place_on_canvas(image, self.image_size, self.network.padding_color)
-        size = tf.cast(tf.shape(image)[:2], tf.float32)
-        return {"canvas": placement.canvas, "scale": placement.scale, "size": size}
-
-    def _detect_prepared(self, batch: Prepared) -> Detections:
-        outputs = self.network(batch["canvas"], training=False)
-        anchors = self.network.anchors(self.image_size)
-        found = select_detections(outputs, anchors, self.max_detections)
-        scale, size = (tf.tile(batch[name], [1, 2])[:, None] for name in ("scale", "size"))
-        return found | {"boxes": tf.clip_by_value(found["boxes"] / scale, 0.0, size)}
-
-
-def _unbatch(found: Detections) -> Iterator[dict[str, np.ndarray]]:
-    arrays = {name: found[name].numpy() for name in ("boxes", "scores", "classes")}
-    for row, count in enumerate(found["count"].numpy()):
-        yield {name: values[row, :count] for name, values in arrays.items()}

@@ -13,6 +13,7 @@ from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.interfaces import Metrics
 
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+_MOST_CLASS_CURVES = 12
 
 
 class CocoScores:
@@ -56,6 +57,21 @@ class CocoScores:
             for index, name in enumerate(self._dataset.classes.values())
         }
         return {"images": len(self._dataset), "clean": figures}
+
+    def precision_recall(self) -> Metrics:
+        """Precision at the recalls 0, 0.01, ... 1: the classes' mean, and each of a few's own."""
+        precision = self._evaluator.eval["precision"][:, :, :, 0, -1]
+        present = np.flatnonzero(precision[0, 0] >= 0)
+        if not present.size:
+            return {}
+        curves = {
+            "IoU 0.5": precision[0][:, present].mean(1),
+            "IoU 0.75": precision[5][:, present].mean(1),
+        }
+        if 1 < present.size <= _MOST_CLASS_CURVES:
+            names = list(self._dataset.classes.values())
+            curves |= {f"{names[index]}, IoU 0.5": precision[0, :, index] for index in present}
+        return {title: curve.round(4).tolist() for title, curve in curves.items()}
 
     def best_threshold(self) -> float | None:
         """The score threshold with the best F1 at IoU 0.5, or None if nothing was found."""

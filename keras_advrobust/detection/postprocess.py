@@ -15,11 +15,20 @@ Detections = dict[str, tf.Tensor]
 """Best first, padded with zeros to M: `boxes` float32 [B, M, 4] as (ymin, xmin, ymax, xmax) in
 pixels, `scores` float32 [B, M], `classes` int32 [B, M] as indices from 0; and `count` int32 [B]."""
 
+Candidates = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+"""Before suppression: boxes [B, K, 4], scores [B, K] and classes [B, K]."""
+
 
 def select_detections(
     outputs: Outputs, anchors: tf.Tensor, max_detections: int = 100
 ) -> Detections:
     """Per-class Gaussian soft-NMS over the best (anchor, class) pairs. Boxes are not clipped."""
+    candidates, num_classes = best_candidates(outputs, anchors), outputs["class_logits"].shape[-1]
+    return suppress_overlaps(candidates, anchors, num_classes, max_detections)
+
+
+def best_candidates(outputs: Outputs, anchors: tf.Tensor) -> Candidates:
+    """The part of `select_detections` that an accelerator can run."""
     logits = outputs["class_logits"]
     num_classes = logits.shape[-1]
     anchors = tf.convert_to_tensor(anchors)
@@ -31,9 +40,15 @@ def select_detections(
     boxes = decode_boxes(
         tf.gather(outputs["box_codes"], anchor_ids, batch_dims=1), tf.gather(anchors, anchor_ids)
     )
+    return boxes, tf.sigmoid(best_pairs.values), best_pairs.indices % num_classes
+
+
+def suppress_overlaps(
+    candidates: Candidates, anchors: tf.Tensor, num_classes: int, max_detections: int
+) -> Detections:
     reach = 2 * tf.reduce_max(anchors)
 
-    def suppress(candidates: tuple[tf.Tensor, tf.Tensor, tf.Tensor]) -> Detections:
+    def suppress(candidates: Candidates) -> Detections:
         boxes, scores, classes = candidates
         kept, scores = tf.image.non_max_suppression_with_scores(
             _set_classes_apart(boxes, classes, num_classes, reach),
@@ -53,7 +68,7 @@ def select_detections(
 
     return tf.map_fn(
         suppress,
-        (boxes, tf.sigmoid(best_pairs.values), best_pairs.indices % num_classes),
+        candidates,
         fn_output_signature={
             "boxes": tf.TensorSpec([max_detections, 4]),
             "scores": tf.TensorSpec([max_detections]),

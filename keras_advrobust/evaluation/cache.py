@@ -1,0 +1,62 @@
+"""Finished cells on disk, each under a digest of everything that its figures depend on."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from keras_advrobust.exam import Exam, Metrics
+from keras_advrobust.files import write_text
+from keras_advrobust.interfaces import Predictor
+
+_PACKAGE = Path(__file__).parents[1]
+_PRESENTATION = ("cli", "reporting")
+
+
+class CellCache:
+    """The cells of one model on one test set. With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None, model: Predictor, exam: Exam) -> None:
+        self._folder = folder and folder / digest(_ingredients(model, exam))
+
+    def read(self, key: object) -> Metrics | None:
+        if self._folder:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                return json.loads((self._folder / _file_name(key)).read_bytes())
+        return None
+
+    def write(self, key: object, record: Metrics) -> None:
+        if self._folder:
+            write_text(self._folder / _file_name(key), json.dumps(record))
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(hashlib.sha256(part).digest())
+    return total.hexdigest()[:24]
+
+
+def _file_name(key: object) -> str:
+    return f"{digest([repr(key).encode()])}.json"
+
+
+def _ingredients(model: Predictor, exam: Exam) -> Iterator[bytes]:
+    yield _source_digest().encode()
+    yield json.dumps([model.metadata(), list(exam.keys), list(exam.groups)]).encode()
+    yield model.network.to_json().encode()
+    yield from (weight.numpy().tobytes() for weight in model.network.weights)
+    yield from exam.contents()
+
+
+@functools.cache
+def _source_digest() -> str:
+    """An upgrade can change a figure, and a checkout can change with no new version number."""
+    files = sorted(_PACKAGE.rglob("*.py"))
+    return digest(
+        file.read_bytes()
+        for file in files
+        if file.relative_to(_PACKAGE).parts[0] not in _PRESENTATION
+    )

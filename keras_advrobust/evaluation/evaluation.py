@@ -1,0 +1,152 @@
+"""Puts models before the same images, and gathers their figures."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
+
+from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.evaluation import bootstrap
+from keras_advrobust.evaluation.cache import CellCache, digest
+from keras_advrobust.evaluation.plan import Plan, Request, make_plan
+from keras_advrobust.evaluation.summary import summarize
+from keras_advrobust.evaluation.sweep import Sitting, audit, sweep
+from keras_advrobust.exam import Cell, Exam, ExamData, Metrics, Panel
+from keras_advrobust.interfaces import Predictor
+from keras_advrobust.terminal import log, track
+
+_GALLERY_IMAGES = 3
+_GALLERY_CORRUPTIONS = ("gaussian_noise", "motion_blur", "fog")
+_GALLERY_SEVERITY = 3
+
+Gallery = dict[str, dict[Cell, list[Panel]]]
+"""By model and cell, the panels of the same few images."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """The figures of one or more models.
+
+    Attributes:
+        models: Each model's figures. The first model is the baseline.
+        differences: Each other model's scores less the baseline's.
+    """
+
+    models: dict[str, Metrics]
+    differences: dict[str, Metrics]
+    plan: Plan
+    exams: dict[str, Exam]
+
+    def as_metrics(self) -> Metrics:
+        """The content of metrics.json."""
+        baseline = next(iter(self.models))
+        if not self.differences:
+            return self.models[baseline]
+        return {"baseline": baseline, "models": self.models, "differences": self.differences}
+
+    def draw_gallery(self) -> Gallery:
+        """Runs each model on a few images: clean, under some corruptions, and attacked."""
+        by_name: dict[str | None, Cell] = {}
+        for cell in sorted(self.plan.corrupted, key=lambda c: abs(c.severity - _GALLERY_SEVERITY)):
+            by_name.setdefault(cell.corruption, cell)
+        corrupted = sorted(by_name.values(), key=lambda c: c.corruption not in _GALLERY_CORRUPTIONS)
+        attacked = sorted(self.plan.attacked, key=lambda cell: cell.attack != "pgd")
+        cells = [Cell(), *corrupted[: len(_GALLERY_CORRUPTIONS)], *attacked[:1]]
+        gallery = {}
+        for name, exam in track(self.exams.items(), "Drawing", len(self.exams)):
+            few = _at_most(exam, _GALLERY_IMAGES)
+            gallery[name] = {cell: few.illustrate(cell) for cell in cells}
+        return gallery
+
+
+def evaluate(
+    models: Mapping[str, Predictor], request: Request, cache: Path | None = None
+) -> Evaluation:
+    """Scores named models, less any images that one of them trained on.
+
+    Args:
+        cache: A folder for finished cells, from which a second call goes on.
+    """
+    plan = make_plan(request, models)
+    trained_on = set().union(*(model.trained_on for model in models.values()))
+
+    def seat(data: ExamData, cells: list[Cell], suffix: str = "") -> dict[str, Sitting]:
+        exams = {name: model.open_exam(data) for name, model in models.items()}
+        _require_comparable(exams, data)
+        sittings = {}
+        for name, whole in exams.items():
+            exam = _at_most(whole, request.max_images)
+            kept = CellCache(cache, models[name], exam)
+            sittings[name] = Sitting(name + suffix, exam, len(whole.keys), cells, kept)
+        return sittings
+
+    images = Path(request.images) if request.images else None
+    data = ExamData(request.data, request.split, images, trained_on, request.window)
+    main = seat(data, plan.main_cells())
+    shifted = {
+        name: seat(
+            dataclasses.replace(data, path=path, split=None, images=None),
+            plan.shifted_cells(),
+            f" on {name}",
+        )
+        for name, path in zip(short_names(request.shifted), request.shifted, strict=True)
+    }
+    sweep([sitting for test_set in (main, *shifted.values()) for sitting in test_set.values()])
+
+    trees = {}
+    for name, sitting in main.items():
+        others = {title: test_set[name] for title, test_set in shifted.items()}
+        trees[name] = summarize(plan, sitting, others) | audit(sitting, plan.attacked)
+        for finding in trees[name].get("masking_checks", ()):
+            if finding["suspicious"]:
+                log.warning(f"{name}: {finding['message']}")
+    baseline, *rivals = trees
+    return Evaluation(
+        {
+            name: bootstrap.values(tree) | {"intervals": bootstrap.intervals(tree)}
+            for name, tree in trees.items()
+        },
+        {name: bootstrap.differences(trees[name], trees[baseline]) for name in rivals},
+        plan,
+        {name: sitting.exam for name, sitting in main.items()},
+    )
+
+
+def short_names(paths: Sequence[object]) -> list[str]:
+    """The shortest endings that tell the paths apart. A file keeps its folder's name."""
+    whole = [PurePath(os.path.abspath(str(path))) for path in paths]  # noqa: PTH100
+    for path in whole:
+        if whole.count(path) > 1:
+            raise UserError(f"{path} is given twice. Give it once.")
+
+    def name(path: PurePath) -> str:
+        length = 2 if Path(path).is_file() else 1
+        while sum(other.parts[-length:] == path.parts[-length:] for other in whole) > 1:
+            length += 1
+        return PurePath(*path.parts[-length:]).as_posix()
+
+    return list(map(name, whole))
+
+
+def _require_comparable(exams: Mapping[str, Exam], data: ExamData) -> None:
+    (first_name, first), *others = exams.items()
+    for name, exam in others:
+        if odd := sorted(set(exam.class_names) ^ set(first.class_names)):
+            raise UserError(
+                f"Only one of {first_name} and {name} knows {first_few(odd)}, so their scores on "
+                f"{data.path} would not compare. Evaluate them separately."
+            )
+        if list(exam.keys) != list(first.keys):
+            raise UserError(
+                f"{first_name} and {name} select different images of {data.path}, so their scores "
+                "would not compare. Evaluate them separately."
+            )
+
+
+def _at_most(exam: Exam, count: int | None) -> Exam:
+    """A fixed random part, which holds every smaller one."""
+    keys = exam.keys
+    if count is None or count >= len(keys):
+        return exam
+    order = sorted(range(len(keys)), key=lambda index: digest([keys[index].encode()]))
+    return exam.subset(sorted(order[:count]))

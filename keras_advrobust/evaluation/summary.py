@@ -1,0 +1,72 @@
+"""Arranges one model's cells as metrics.json has them."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from keras_advrobust import corruptions
+from keras_advrobust.evaluation.bootstrap import Tree
+from keras_advrobust.evaluation.plan import Plan
+from keras_advrobust.evaluation.sweep import Sitting
+from keras_advrobust.exam import Cell
+
+_FULL_SWEEP = len(corruptions.NAMES) * len(corruptions.SEVERITIES)
+
+
+def summarize(plan: Plan, main: Sitting, shifted: Mapping[str, Sitting]) -> Tree:
+    tree = _test_set(plan, main)
+    for cell in plan.curve:
+        curve = tree.setdefault("budgets", {}).setdefault(cell.attack, {})
+        curve[f"{cell.epsilon:g}"] = _scores(plan, main.results[cell])
+    if plan.corrupted:
+        tree["corruptions"] = _corruptions(plan, main.results)
+    if shifted:
+        tree["shifted"] = {name: _test_set(plan, sitting) for name, sitting in shifted.items()}
+    return tree
+
+
+def _test_set(plan: Plan, sitting: Sitting) -> Tree:
+    attacks = {cell.attack: sitting.results[cell] for cell in plan.attacked}
+    return {
+        "images": len(sitting.exam.keys),
+        "available_images": sitting.available_images,
+        "independent_units": len(set(sitting.exam.groups)),
+        "problems": list(sitting.exam.problems),
+        "clean": sitting.results[Cell()],
+    } | ({"attacks": attacks} if attacks else {})
+
+
+def _corruptions(plan: Plan, results: Mapping[Cell, Tree]) -> Tree:
+    """The published means are over all 75 cells, so a partial sweep has none of their names."""
+    clean = results[Cell()][plan.conventions.scores[0]]
+    grid = _grid(plan, plan.corrupted, results)
+    if plan.corrupted_and_attacked:
+        grid["attacked"] = _grid(plan, plan.corrupted_and_attacked, results)
+    summary = {"partial": len(plan.corrupted) < _FULL_SWEEP, "P": clean}
+    if not summary["partial"]:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            summary |= {"mPC": grid["mean"], "rPC": grid["mean"] / clean}
+        if plan.conventions.reports_errors:
+            summary["CCE"] = 1 - grid["mean"]
+            summary |= {"ACE": 1 - grid["attacked"]["mean"]} if "attacked" in grid else {}
+    return summary | grid
+
+
+def _grid(plan: Plan, cells: Sequence[Cell], results: Mapping[Cell, Tree]) -> Tree:
+    """Every cell's scores, and means of the main one."""
+    grid: Tree = collections.defaultdict(dict)
+    for cell in cells:
+        grid[str(cell.corruption)][str(cell.severity)] = _scores(plan, results[cell])
+    main = plan.conventions.scores[0]
+    table = np.array([[scores[main] for scores in row.values()] for row in grid.values()])
+    return {
+        "mean": table.mean((0, 1)),
+        "by_corruption": dict(zip(grid, table.mean(1), strict=True)),
+        "by_severity": dict(zip(next(iter(grid.values())), table.mean(0), strict=True)),
+        "cells": dict(grid),
+    }
+
+
+def _scores(plan: Plan, result: Tree) -> Tree:
+    return {name: result[name] for name in plan.conventions.scores}

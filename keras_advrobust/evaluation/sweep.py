@@ -1,0 +1,85 @@
+"""Scores cells one after another, under a progress bar, and skips those that are done."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from rich.text import Text
+
+from keras_advrobust.evaluation import bootstrap
+from keras_advrobust.evaluation.cache import CellCache
+from keras_advrobust.exam import Cell, CellProgress, Exam, Metrics
+from keras_advrobust.terminal import console, log, progress_bar
+
+
+@dataclasses.dataclass
+class Sitting:
+    """One model on one test set."""
+
+    title: str
+    exam: Exam
+    available_images: int  # before `max_images`
+    cells: Sequence[Cell]
+    cache: CellCache
+    results: dict[Cell, bootstrap.Tree] = dataclasses.field(default_factory=dict)
+
+
+def sweep(sittings: Sequence[Sitting]) -> None:
+    """Fills in each sitting's results."""
+    missing = []
+    for sitting in sittings:
+        for cell in sitting.cells:
+            if record := sitting.cache.read(cell):
+                sitting.results[cell] = _with_resamples(record)
+            else:
+                missing.append((sitting, cell))
+    total = sum(len(sitting.cells) for sitting in sittings)
+    if len(missing) < total:
+        log.info(f"{total - len(missing)} of the {total} cells were scored before, and are kept.")
+    with progress_bar(transient=True) as bar:
+        task = bar.add_task("Cells", total=total, completed=total - len(missing), status="")
+        for done, (sitting, cell) in enumerate(missing, total - len(missing)):
+            title = f"{sitting.title}: {cell}"
+
+            def progress(share: float, remark: str, done: int = done, title: str = title) -> None:
+                bar.update(task, completed=done + share, status=f"{title} {remark}")
+
+            progress(0, "")
+            outcome = sitting.exam.score(cell, progress)
+            resamples = bootstrap.resample(outcome, sitting.exam.groups)
+            record: Metrics = {
+                "figures": outcome.figures,
+                "resamples": {name: row.tolist() for name, row in resamples.items()},
+            }
+            del outcome  # every image's answers, which would otherwise outlast the next cell's
+            sitting.cache.write(cell, record)
+            sitting.results[cell] = _with_resamples(record)
+            if not console.is_terminal:
+                log.info(f"Cell {done + 1} of {total} is done. {title}")
+
+
+def audit(sitting: Sitting, attacked: Sequence[Cell]) -> Metrics:
+    """The task's checks on the attacks, once their cells are scored."""
+    if not attacked:
+        return {}
+    findings = sitting.cache.read(attacked)
+    if findings is None:
+        figures = {str(cell.attack): bootstrap.values(sitting.results[cell]) for cell in attacked}
+        with _remarks(f"{sitting.title}: checking the attacks") as progress:
+            findings = sitting.exam.audit(attacked[0].epsilon, figures, progress)
+        sitting.cache.write(attacked, findings)
+    return findings
+
+
+@contextlib.contextmanager
+def _remarks(title: str) -> Iterator[CellProgress]:
+    with console.status("") as status:
+        yield lambda _, remark: status.update(Text(f"{title} {remark}"))
+
+
+def _with_resamples(record: Metrics) -> bootstrap.Tree:
+    figures = record["figures"]
+    return figures | {
+        name: np.array([figures[name], *row], float) for name, row in record["resamples"].items()
+    }

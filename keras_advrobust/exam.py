@@ -1,0 +1,107 @@
+"""All that evaluation knows of a task: an exam is one model facing one test set."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from PIL import Image
+
+Metrics = dict[str, Any]
+"""The content of metrics.json: nested objects that end in fractions of 1, or in None."""
+
+CellProgress = Callable[[float, str], None]
+"""Is told the share of a cell that is done, and a remark on what is running."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Conventions:
+    """How a task is scored and attacked."""
+
+    scores: Sequence[str]  # the figures that get intervals; the first is the main one
+    attacks: Collection[str]
+    epsilon: float  # the default budget, in 8-bit levels
+    default_attacks: Sequence[str] = ()
+    cheap_attack: str | None = None  # if chosen, also runs on corrupted images and other budgets
+    reports_errors: bool = False  # CCE and ACE, as well as mPC
+    options: Collection[str] = ()  # which of `window` and `queries` apply
+
+
+@dataclasses.dataclass(frozen=True)
+class ExamData:
+    path: str | Path
+    split: str | None = None
+    images: Path | None = None
+    trained_on: Collection[str] = ()  # see `input_keys`
+    window: str | tuple[float, float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """What is done to the images: a corruption, then an attack. `Cell()` leaves them clean."""
+
+    corruption: str | None = None
+    severity: int = 0
+    attack: str | None = None
+    epsilon: float = 0.0  # in 8-bit levels
+    steps: int | None = None  # None is the attack's own number, here and in `queries`
+    queries: int | None = None
+
+    def seed(self, image_key: str) -> list[int]:
+        """Follows the image, so that any model and any subset meet the same noise."""
+        return [self.severity, *image_key.encode()]
+
+    def __str__(self) -> str:
+        corruption = self.corruption and f"{self.corruption} {self.severity}"
+        attack = self.attack and f"{self.attack} {self.epsilon:g}/255"
+        return ", ".join(filter(None, [corruption, attack])) or "clean"
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    figures: Metrics
+    # From how often each image counts, float32 [R, images], to each of the task's scores [R].
+    reweigh: Callable[[np.ndarray], Mapping[str, np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    """An image as the model saw it in one cell, with the model's answer."""
+
+    title: str  # the file, and the truth about it
+    pictures: Sequence[Image.Image]
+    answer: str
+    is_right: bool | None = None
+
+
+class Exam(Protocol):
+    @property
+    def keys(self) -> Sequence[str]:
+        """Each image's identity, which does not depend on the model."""
+
+    @property
+    def groups(self) -> Sequence[str]:
+        """For each image, the independent unit that it belongs to, such as its patient."""
+
+    @property
+    def class_names(self) -> Sequence[str]:
+        """The classes that are scored."""
+
+    @property
+    def problems(self) -> Sequence[str]:
+        """What reading left out or assumed."""
+
+    def subset(self, indices: Sequence[int]) -> "Exam":
+        """The images at the ascending `indices`."""
+
+    def contents(self) -> Iterator[bytes]:
+        """Everything about the data that a score depends on, every file's bytes included."""
+
+    def score(self, cell: Cell, progress: CellProgress) -> Outcome: ...
+
+    def illustrate(self, cell: Cell) -> list[Panel]:
+        """One panel for each image."""
+
+    def audit(self, epsilon: float, attacks: Metrics, progress: CellProgress) -> Metrics:
+        """Further entries for metrics.json on whether `attacks`' figures can be trusted."""

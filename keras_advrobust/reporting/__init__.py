@@ -1,0 +1,1 @@
+"""Shows an evaluation: tables for the terminal, and the HTML report."""

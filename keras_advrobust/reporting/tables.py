@@ -1,0 +1,184 @@
+"""The tables that the terminal and the report share."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras_advrobust.evaluation import Evaluation
+from keras_advrobust.exam import Metrics
+from keras_advrobust.reporting.entries import (
+    Entry,
+    KeyPath,
+    Row,
+    Table,
+    difference_entry,
+    format_value,
+    look_up,
+    side_by_side,
+)
+
+_SUMMARIES = {
+    "CCE": "CCE, error when corrupted",
+    "ACE": "ACE, error when also attacked",
+    "mPC": "mPC, mean {score} when corrupted",
+    "rPC": "rPC, share of clean {score} kept",
+}
+_FEW_UNITS = 20
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def first_model(evaluation: Evaluation) -> Metrics:
+    """All models' figures have the same layout."""
+    return next(iter(evaluation.models.values()))
+
+
+def conditions(evaluation: Evaluation) -> dict[str, KeyPath]:
+    """Where the full figures lie: each test set, clean and under each attack."""
+    paths: dict[str, KeyPath] = {"Clean": ("clean",)}
+    paths |= {str(cell): ("attacks", str(cell.attack)) for cell in evaluation.plan.attacked}
+    return paths | {
+        f"{name}, {label.lower()}": ("shifted", name, *path)
+        for name in first_model(evaluation).get("shifted", ())
+        for label, path in paths.items()
+    }
+
+
+def headline(evaluation: Evaluation) -> Table:
+    scores = evaluation.plan.conventions.scores
+    main, (_, *harder) = scores[0], conditions(evaluation).items()
+    figures: list[tuple[str, KeyPath]] = [(f"Clean {words(s)}", ("clean", s)) for s in scores]
+    summary = first_model(evaluation).get("corruptions", {})
+    if summary.get("partial"):
+        label = f"Partial sweep, mean {main} of {len(evaluation.plan.corrupted)} cells"
+        figures.append((label, ("corruptions", "mean")))
+        if "attacked" in summary:
+            figures.append((f"{label}, attacked", ("corruptions", "attacked", "mean")))
+    figures += [
+        (label.format(score=main), ("corruptions", key))
+        for key, label in _SUMMARIES.items()
+        if key in summary
+    ]
+    for label, path in harder:
+        shown = scores if path[-1] == "clean" else [main]
+        figures += [(f"{label}, {words(score)}", (*path, score)) for score in shown]
+    return side_by_side(evaluation, "Headline", figures)
+
+
+def cautions(evaluation: Evaluation) -> Iterator[str]:
+    """What a reader must know before quoting the figures."""
+    metrics = first_model(evaluation)
+    for name, part in {"the test set": metrics, **metrics.get("shifted", {})}.items():
+        if part["images"] < part["available_images"]:
+            yield f"A quick look: {part['images']} of the {part['available_images']} images of {name}."
+        if part["independent_units"] < _FEW_UNITS:
+            yield (
+                f"The intervals on {name} rest on only {part['independent_units']} images or "
+                "patients, and may be too narrow."
+            )
+    if look_up(metrics, ("corruptions", "partial")):
+        yield (
+            f"A partial sweep: {len(evaluation.plan.corrupted)} of the 75 cells. Its mean does not "
+            "compare with published figures."
+        )
+
+
+def grids(evaluation: Evaluation) -> dict[str, KeyPath]:
+    """Where the sweeps lie: corrupted, and corrupted and then attacked."""
+    plan, main = evaluation.plan, evaluation.plan.conventions.scores[0]
+    paths: dict[str, KeyPath] = {f"{main} when corrupted": ("corruptions",)} if plan.corrupted else {}
+    for cell in plan.corrupted_and_attacked[:1]:
+        attack = dataclasses.replace(cell, corruption=None)
+        paths[f"{main} when corrupted, under {attack}"] = ("corruptions", "attacked")
+    return paths
+
+
+def heat_maps(evaluation: Evaluation, path: KeyPath) -> list[Table]:
+    """Corruption by severity for each model, and for each difference from the baseline."""
+    main, grid = evaluation.plan.conventions.scores[0], look_up(first_model(evaluation), path)
+    severities = list(grid["by_severity"])
+    layout: dict[str, list[KeyPath]] = {
+        name: [*(("cells", name, level, main) for level in severities), ("by_corruption", name)]
+        for name in grid["cells"]
+    } | {"mean": [*(("by_severity", level) for level in severities), ("mean",)]}
+
+    def table(title: str, tree: Metrics, make: Callable[[Any], Entry], palette: str) -> Table:
+        rows = [
+            Row(words(name), [make(look_up(tree, path + key)) for key in keys], name == "mean")
+            for name, keys in layout.items()
+        ]
+        return Table(title, ["severity", *severities, "mean"], rows, palette)
+
+    def score(value: float | None) -> Entry:
+        return Entry(format_value(value), heat=value)
+
+    def difference(figure: Metrics) -> Entry:
+        return dataclasses.replace(difference_entry(figure), interval="", heat=figure["value"])
+
+    baseline = next(iter(evaluation.models))
+    return [table(name, tree, score, "scores") for name, tree in evaluation.models.items()] + [
+        table(f"{name} less {baseline}", tree, difference, "differences")
+        for name, tree in evaluation.differences.items()
+    ]
+
+
+def budgets(evaluation: Evaluation) -> list[Table]:
+    plan, main = evaluation.plan, evaluation.plan.conventions.scores[0]
+    if len(plan.curve) == len(plan.attacked):
+        return []
+    figures = [(str(c), ("budgets", str(c.attack), f"{c.epsilon:g}", main)) for c in plan.curve]
+    return [side_by_side(evaluation, f"{main} against the budget", figures)]
+
+
+def all_figures(evaluation: Evaluation) -> Iterator[Table]:
+    """For each model, every figure of the task in every condition, and the same by study."""
+    for name, metrics in evaluation.models.items():
+        columns = {label: look_up(metrics, path) for label, path in conditions(evaluation).items()}
+        yield _figures(f"{name}, by image", columns)
+        studies = {label: x["per_study"] for label, x in columns.items() if "per_study" in x}
+        if any(x["count"] < columns[label]["count"] for label, x in studies.items()):
+            yield _figures(f"{name}, by study: {studies['Clean']['count']} studies", studies)
+
+
+def per_class(evaluation: Evaluation) -> Iterator[Table]:
+    """One table for each condition."""
+    for label, path in conditions(evaluation).items():
+        models = {n: look_up(tree, path)["per_class"] for n, tree in evaluation.models.items()}
+        classes = next(iter(models.values()))
+        keys = [key for key in next(iter(classes.values())) if key != "count"]
+        columns = [(name, key) for key in keys for name in models]
+        header = [f"{key}\n{name}" if len(models) > 1 else key for name, key in columns]
+        rows = [
+            Row(item, [Entry(format_value(models[name][item][key])) for name, key in columns])
+            for item in classes
+        ]
+        yield Table(f"By class: {label}", ["%", *header], rows)
+
+
+def confusion_matrices(evaluation: Evaluation) -> Iterator[Table]:
+    """A row for each true class, shaded by the share of it that gets each answer."""
+    for label, path in conditions(evaluation).items():
+        for name, metrics in evaluation.models.items():
+            figures = look_up(metrics, path)
+            if matrix := figures.get("confusion_matrix"):
+                rows = [
+                    Row(item, [Entry(str(n), heat=n / max(sum(counts), 1)) for n in counts])
+                    for item, counts in zip(figures["per_class"], matrix, strict=True)
+                ]
+                yield Table(f"{name}: {label}", ["true \\ answer", *figures["per_class"]], rows)
+
+
+def _figures(title: str, columns: dict[str, Metrics]) -> Table:
+    keys = [
+        key
+        for key, value in columns["Clean"].items()
+        if isinstance(value, float | None) and not key.endswith("_interval")
+    ]
+
+    def entry(figures: Metrics, key: str) -> Entry:
+        return Entry(format_value(figures[key]), format_value(figures.get(f"{key}_interval") or ""))
+
+    rows = [Row(words(key), [entry(figures, key) for figures in columns.values()]) for key in keys]
+    return Table(title, ["%", *columns], rows)
