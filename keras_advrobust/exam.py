@@ -11,8 +11,8 @@ from PIL import Image
 Metrics = dict[str, Any]
 """The content of metrics.json: nested objects that end in fractions of 1, or in None."""
 
-CellProgress = Callable[[float, str], None]
-"""Is told the share of a cell that is done, and a remark on what is running."""
+Progress = Callable[[str, float], None]
+"""Is told what is running, and the share of the work that is done."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,10 +98,10 @@ class Exam(Protocol):
     def contents(self) -> Iterator[bytes]:
         """Everything about the data that a score depends on, every file's bytes included."""
 
-    def score(self, cell: Cell, progress: CellProgress) -> Outcome: ...
+    def score(self, cell: Cell, progress: Progress) -> Outcome: ...
 
     def illustrate(self, cell: Cell) -> list[Panel]:
         """One panel for each image."""
 
-    def audit(self, epsilon: float, attacks: Metrics, progress: CellProgress) -> Metrics:
+    def audit(self, epsilon: float, attacks: Metrics, progress: Progress) -> Metrics:
         """Further entries for metrics.json on whether `attacks`' figures can be trusted."""

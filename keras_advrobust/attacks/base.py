@@ -15,9 +15,7 @@ from keras_advrobust.attacks import inputs, losses
 from keras_advrobust.attacks.classifier import Classifier
 from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.errors import UserError
-
-Progress = Callable[[str, float], None]
-"""Is told the running round, such as "apgd_t 2/9", and the share of it that is done."""
+from keras_advrobust.exam import Progress
 
 Report = Callable[[float], None]
 """Is told the share of one batch's work that is done."""
@@ -86,7 +84,7 @@ class Attack(abc.ABC):
             images: Floats [N, H, W, C] in [0, 1].
             labels: The true classes, as numbers [N] or one-hot rows [N, classes].
             epsilon: The most that a value may change, in 8-bit levels: 8 is 8/255.
-            progress: Called as the work goes on.
+            progress: Is told the running round, such as "apgd_t 2/9", and its share that is done.
         """
         inputs.check_epsilon(epsilon)
         tally = _Tally(self.classifier, images, labels, self.batch_size)

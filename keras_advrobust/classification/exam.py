@@ -22,7 +22,7 @@ from keras_advrobust.classification.data.inputs import is_volume
 from keras_advrobust.classification.data.slice_set import Sample, SliceSet
 from keras_advrobust.classification.metrics import WEIGHTED_SCORES, weighted_scores
 from keras_advrobust.classification.saliency import overlay, to_picture
-from keras_advrobust.exam import Cell, CellProgress, Conventions, Metrics, Outcome, Panel
+from keras_advrobust.exam import Cell, Conventions, Metrics, Outcome, Panel, Progress
 from keras_advrobust.input_keys import key_of_path
 from keras_advrobust.prefetch import in_lists
 
@@ -74,7 +74,7 @@ class ClassificationExam:
             files = sorted(path.iterdir()) if path.is_dir() else [path]
             yield from (file.read_bytes() for file in files if file.is_file())
 
-    def score(self, cell: Cell, progress: CellProgress) -> Outcome:
+    def score(self, cell: Cell, progress: Progress) -> Outcome:
         share = 0.0
 
         def chunks() -> Iterator[scoring.Chunk]:
@@ -82,14 +82,14 @@ class ClassificationExam:
             for chunk in self._chunks(cell):
                 yield chunk
                 share += len(chunk[0]) / len(self.slices)
-                progress(share, "")
+                progress("", share)
 
         if cell.attack:
             result = scoring.attack_chunks(
                 self._attack(cell),
                 chunks(),
                 cell.epsilon,
-                lambda title, part: progress(share, f"({title} {part:.0%})"),
+                lambda title, part: progress(f"({title} {part:.0%})", share),
             )
             logits, notes = result.logits, {"notes": result.notes}
         else:
@@ -114,14 +114,14 @@ class ClassificationExam:
             for row, sample in enumerate(self.slices.samples)
         ]
 
-    def audit(self, epsilon: float, attacks: Metrics, progress: CellProgress) -> Metrics:
+    def audit(self, epsilon: float, attacks: Metrics, progress: Progress) -> Metrics:
         nothing, notes = np.empty(0), attacks.get("autoattack", {}).get("notes")
         findings = check_gradient_masking(
             self.classifier,
             *next(scoring.chunks(self.slices.at_most(scoring.CHUNK))),
             epsilon=epsilon,
             autoattack=notes and AttackResult(nothing, nothing, nothing, notes),
-            progress=lambda title, part: progress(0, f"({title} {part:.0%})"),
+            progress=progress,
         )
         return {"masking_checks": findings}
 

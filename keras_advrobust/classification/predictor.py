@@ -19,8 +19,8 @@ from keras_advrobust.classification.data import inputs
 from keras_advrobust.classification.data.datasets import load_evaluation_data
 from keras_advrobust.classification.data.loading import open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
-from keras_advrobust.classification.saliency import draw_panels, overlay, saliency
 from keras_advrobust.classification.exam import ClassificationExam, conventions
+from keras_advrobust.classification.saliency import draw_panels, overlay, saliency
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Conventions, ExamData
 from keras_advrobust.interfaces import Metrics, Prediction

@@ -5,6 +5,7 @@ Run again with the same --output, it keeps the cells that it has finished.
 
 import dataclasses
 from collections.abc import Callable
+from types import SimpleNamespace
 
 from absl import flags
 
@@ -16,12 +17,13 @@ from keras_advrobust.terminal import log
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common_flags.define_model(values, repeats=True)
+    common_flags.define_model(values)
+    _let_repeat(values, "model_dir", "Repeat it to compare runs with the first.", required=True)
     common_flags.define_data(values, required=True)
     text = "train, val, test or all. Default: test, if any. Only train and all score seen images."
     flags.DEFINE_string("split", None, text, values)
-    text = "A further test set, scored clean and attacked."
-    common_flags.define_path(values, "shifted", text, repeats=True)
+    common_flags.define_path(values, "shifted", "A further test set, scored clean and attacked.")
+    _let_repeat(values, "shifted", "Repeat it for more.")
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
     text = "all, or some of the 15 common corruptions, such as gaussian_noise,fog."
     flags.DEFINE_list("corruptions", [], text, values)
@@ -52,7 +54,8 @@ def run(values: flags.FlagValues) -> None:
     request = Request(**{f.name: values[f.name].value for f in dataclasses.fields(Request)})
     folders = dict(zip(short_names(values.model_dir), values.model_dir, strict=True))
     models = {name: keras_advrobust.load(folder, values.last) for name, folder in folders.items()}
-    common_flags.require_output_folder(values)
+    for folder in values.model_dir:
+        common_flags.require_output_folder(SimpleNamespace(output=values.output, model_dir=folder))
     evaluation = evaluate(models, request, cache=values.output / "cells")
     report = values.output / "report.html"
     report.unlink(missing_ok=True)  # an earlier one must not outlast its figures
@@ -60,6 +63,15 @@ def run(values: flags.FlagValues) -> None:
     print_evaluation(evaluation)
     write_text(report, render_report(evaluation, short_names([values.data])[0]))
     log.info(f"The report is {report}.")
+
+
+def _let_repeat(values: flags.FlagValues, name: str, text: str, required: bool = False) -> None:
+    single = values[name]
+    delattr(values, name)
+    default, text = None if required else [], f"{single.help} {text}"
+    flags.DEFINE_multi(
+        single.parser, single.serializer, name, default, text, values, required=required
+    )
 
 
 class _NumbersParser(flags.ListParser):

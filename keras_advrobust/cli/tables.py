@@ -19,7 +19,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
         table.add_row(*("-" if value is None else str(value) for value in row))
     console = rich.console.Console(markup=False, emoji=False, highlight=False)
     if title:
-        console.print(title, style="bold", end="")
+        console.print(title, style="bold", soft_wrap=True)
     console.print(table)
 
 
@@ -27,7 +27,9 @@ def print_evaluation(evaluation: "Evaluation") -> None:
     """The report's tables, with the headline last, where it stays in view."""
     from keras_advrobust.reporting import tables
 
-    titled = [(t.title, t) for t in (*tables.all_figures(evaluation), *tables.per_class(evaluation))]
+    titled = [
+        (t.title, t) for t in (*tables.all_figures(evaluation), *tables.per_class(evaluation))
+    ]
     for title, path in tables.grids(evaluation).items():
         titled += [(f"{title}: {t.title}", t) for t in tables.heat_maps(evaluation, path)]
     titled += [(t.title, t) for t in tables.budgets(evaluation)]

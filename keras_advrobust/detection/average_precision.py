@@ -47,11 +47,10 @@ class AveragePrecision:
     """Matches each image's detections once, and then scores any weighting of the images."""
 
     def __init__(self, dataset: DetectionSet, detections: Iterable[Found]) -> None:
-        columns = [
-            (np.full(len(found["scores"]), index), found["scores"], found["classes"])
-            + match(truth, found)
-            for index, (truth, found) in enumerate(zip(dataset.images, detections, strict=True))
-        ]
+        columns = []
+        for index, (truth, found) in enumerate(zip(dataset.images, detections, strict=True)):
+            owners = np.full(len(found["scores"]), index)
+            columns.append((owners, found["scores"], found["classes"], *match(truth, found)))
         images, scores, classes, hits, ignored = map(np.concatenate, zip(*columns, strict=True))
         count, order = len(dataset.classes), np.argsort(-scores, kind="stable")
         self._objects = np.array(
@@ -107,5 +106,6 @@ class _Ranking:
 
 
 def _xywh(boxes: np.ndarray) -> np.ndarray:
-    corners = boxes.astype(float)[:, [1, 0, 3, 2]]
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    """In C order, which pycocotools assumes without checking."""
+    top, left, bottom, right = boxes.astype(float).T
+    return np.ascontiguousarray(np.stack([left, top, right - left, bottom - top], 1))

@@ -15,7 +15,7 @@ from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.inference import Prepared, describe, unbatch
 from keras_advrobust.detection.metrics import CocoScores
 from keras_advrobust.detection.scoring import Scorer
-from keras_advrobust.exam import Cell, CellProgress, Conventions, Metrics, Outcome, Panel
+from keras_advrobust.exam import Cell, Conventions, Metrics, Outcome, Panel, Progress
 
 CONVENTIONS = Conventions(SCORES, ATTACKS, epsilon=1.0)
 _PICTURE_SIDE = 440
@@ -50,11 +50,11 @@ class DetectionExam:
         with self.dataset.naming_unreadable_images():
             yield from (encoded for _, encoded in self.dataset.source.read().as_numpy_iterator())
 
-    def score(self, cell: Cell, progress: CellProgress) -> Outcome:
+    def score(self, cell: Cell, progress: Progress) -> Outcome:
         detections = []
         for found in self.scorer.detect_all(self.dataset, cell):
             detections.append(found)
-            progress(len(detections) / len(self.dataset), "")
+            progress("", len(detections) / len(self.dataset))
         reweigh = AveragePrecision(self.dataset, detections)
         if cell.corruption:
             scores = reweigh(np.ones((1, len(self.dataset)), np.float32))
@@ -76,7 +76,7 @@ class DetectionExam:
             self._panel(truth, *pair) for truth, pair in zip(self.dataset.images, seen, strict=True)
         ]
 
-    def audit(self, epsilon: float, attacks: Metrics, progress: CellProgress) -> Metrics:
+    def audit(self, epsilon: float, attacks: Metrics, progress: Progress) -> Metrics:
         return {}
 
     def _panel(self, truth: LabelledImage, image: Prepared, found: dict[str, np.ndarray]) -> Panel:

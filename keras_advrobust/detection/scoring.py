@@ -30,7 +30,9 @@ class Scorer:
         self._decode = _graph(decode_image, tf.TensorSpec([], tf.string))
         self._prepare = _graph(inference.prepare, tf.TensorSpec([None, None, 3], tf.uint8))
         boxes, classes = tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int32)
-        self._targets = _graph(lambda *truth: assign_targets(inference.anchors, *truth), boxes, classes)
+        self._targets = _graph(
+            lambda *truth: assign_targets(inference.anchors, *truth), boxes, classes
+        )
         self._candidates = trace_for_any_batch(inference.candidates)
         self._finish = tf.function(inference.finish, autograph=False, reduce_retracing=True)
         self._attacks: dict[DetectorAttack, Callable[..., tf.Tensor]] = {}

@@ -1,16 +1,14 @@
 """Scores cells one after another, under a progress bar, and skips those that are done."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from rich.text import Text
 
 from keras_advrobust.evaluation import bootstrap
 from keras_advrobust.evaluation.cache import CellCache
-from keras_advrobust.exam import Cell, CellProgress, Exam, Metrics
-from keras_advrobust.terminal import console, log, progress_bar
+from keras_advrobust.exam import Cell, Exam, Metrics
+from keras_advrobust.terminal import console, log, progress_bar, titled_progress
 
 
 @dataclasses.dataclass
@@ -42,10 +40,10 @@ def sweep(sittings: Sequence[Sitting]) -> None:
         for done, (sitting, cell) in enumerate(missing, total - len(missing)):
             title = f"{sitting.title}: {cell}"
 
-            def progress(share: float, remark: str, done: int = done, title: str = title) -> None:
+            def progress(remark: str, share: float, done: int = done, title: str = title) -> None:
                 bar.update(task, completed=done + share, status=f"{title} {remark}")
 
-            progress(0, "")
+            progress("", 0)
             outcome = sitting.exam.score(cell, progress)
             resamples = bootstrap.resample(outcome, sitting.exam.groups)
             record: Metrics = {
@@ -66,16 +64,10 @@ def audit(sitting: Sitting, attacked: Sequence[Cell]) -> Metrics:
     findings = sitting.cache.read(attacked)
     if findings is None:
         figures = {str(cell.attack): bootstrap.values(sitting.results[cell]) for cell in attacked}
-        with _remarks(f"{sitting.title}: checking the attacks") as progress:
-            findings = sitting.exam.audit(attacked[0].epsilon, figures, progress)
+        with titled_progress() as report:
+            findings = sitting.exam.audit(attacked[0].epsilon, figures, report)
         sitting.cache.write(attacked, findings)
     return findings
-
-
-@contextlib.contextmanager
-def _remarks(title: str) -> Iterator[CellProgress]:
-    with console.status("") as status:
-        yield lambda _, remark: status.update(Text(f"{title} {remark}"))
 
 
 def _with_resamples(record: Metrics) -> bootstrap.Tree:

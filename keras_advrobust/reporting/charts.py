@@ -97,7 +97,9 @@ def _draw(
                 low, high = 100 * np.array(bands[index], float).T
                 axes.fill_between(x, low, high, color=color, alpha=0.12, linewidth=0)
         axes.set(xlim=(0, x.max() or 1), ylim=(0, min(100, axes.get_ylim()[1]) if bands else 100))
-        axes.xaxis.set_major_locator(matplotlib.ticker.MaxNLocator(6, steps=[1, 2, 5], integer=True))
+        axes.xaxis.set_major_locator(
+            matplotlib.ticker.MaxNLocator(6, steps=[1, 2, 5], integer=True)
+        )
         buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()

@@ -71,8 +71,9 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
     """What a reader must know before quoting the figures."""
     metrics = first_model(evaluation)
     for name, part in {"the test set": metrics, **metrics.get("shifted", {})}.items():
-        if part["images"] < part["available_images"]:
-            yield f"A quick look: {part['images']} of the {part['available_images']} images of {name}."
+        images, available = part["images"], part["available_images"]
+        if images < available:
+            yield f"A quick look: {images} of the {available} images of {name}."
         if part["independent_units"] < _FEW_UNITS:
             yield (
                 f"The intervals on {name} rest on only {part['independent_units']} images or "
@@ -88,7 +89,9 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
 def grids(evaluation: Evaluation) -> dict[str, KeyPath]:
     """Where the sweeps lie: corrupted, and corrupted and then attacked."""
     plan, main = evaluation.plan, evaluation.plan.conventions.scores[0]
-    paths: dict[str, KeyPath] = {f"{main} when corrupted": ("corruptions",)} if plan.corrupted else {}
+    paths: dict[str, KeyPath] = (
+        {f"{main} when corrupted": ("corruptions",)} if plan.corrupted else {}
+    )
     for cell in plan.corrupted_and_attacked[:1]:
         attack = dataclasses.replace(cell, corruption=None)
         paths[f"{main} when corrupted, under {attack}"] = ("corruptions", "attacked")

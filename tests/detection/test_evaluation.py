@@ -1,0 +1,136 @@
+"""Transfer by class name, and the attacks on a detector."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from keras_advrobust.corruptions import corrupt
+from keras_advrobust.detection import DetectionLoss, Detector, assign_targets
+from keras_advrobust.detection.coco_classes import COCO_CHANNELS
+from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files
+from keras_advrobust.detection.inference import Inference
+from keras_advrobust.detection.scoring import Scorer
+from keras_advrobust.detection.transfer import shared_classes
+from keras_advrobust.errors import UserError
+from keras_advrobust.exam import Cell, ExamData
+
+COCO = dict(enumerate(COCO_CHANNELS, start=1))
+VOC_TO_COCO_ID = {
+    "aeroplane": 5, "bicycle": 2, "bird": 16, "boat": 9, "bottle": 44, "bus": 6, "car": 3,
+    "cat": 17, "chair": 62, "cow": 21, "diningtable": 67, "dog": 18, "horse": 19, "motorbike": 4,
+    "person": 1, "pottedplant": 64, "sheep": 20, "sofa": 63, "train": 7, "tvmonitor": 72,
+}  # fmt: skip
+SIZE = (16, 16)
+
+
+class Patches(keras.Model):
+    """A linear detector with an anchor on each of four patches."""
+
+    padding_color = (0.5, 0.5, 0.5)
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.heads = [keras.layers.Dense(4 * width) for width in (num_classes, 4)]
+        self(tf.zeros([1, *SIZE, 3]))
+
+    def anchors(self, size):
+        return np.array([[y, x, y + 8, x + 8] for y in (0, 8) for x in (0, 8)], np.float32)
+
+    def call(self, images):
+        flat = tf.reshape(images - 0.5, [-1, 16 * 16 * 3])
+        logits, codes = (tf.reshape(head(flat), [-1, 4, head.units // 4]) for head in self.heads)
+        return {"class_logits": logits, "box_codes": codes}
+
+
+def make_set(folder, names, images=1):
+    """Each image fills the upper half of the canvas, and has a box of each class."""
+    raw = []
+    for index in range(images):
+        pixels = np.random.default_rng(index).integers(20, 236, (8, 16, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+        labels = [Label((0, 8 * (key % 2), 8, 8 * (key % 2) + 7), key) for key in range(len(names))]
+        raw.append(RawImage(str(folder / f"{index}.png"), (8, 16), labels))
+    return set_from_files("set", dict(enumerate(names)), raw)
+
+
+def canvases(scorer, dataset, cell):
+    return np.concatenate([batch["canvas"] for batch in scorer.batches(dataset, cell)])
+
+
+def test_voc_classes_find_their_coco_channels(tmp_path):
+    dataset, channels = shared_classes(make_set(tmp_path, list(VOC_TO_COCO_ID)), COCO)
+    assert dataset.classes == {key: name for name, key in VOC_TO_COCO_ID.items()}
+    assert [channels[index] + 1 for index in dataset.images[0].classes] == [
+        *VOC_TO_COCO_ID.values()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "expected"),
+    [
+        (["sofa", "Cat", "cow"], ["cat", "couch"], {0: "couch", 1: "cat"}),
+        (["couch", "sofa"], ["sofa"], {1: "sofa"}),
+        (["couch"], ["couch", "sofa"], {0: "couch"}),
+        (["a", "A"], ["A"], {1: "A"}),
+    ],
+)
+def test_an_exact_name_comes_before_a_synonym(tmp_path, model, data, expected):
+    dataset, channels = shared_classes(make_set(tmp_path, data), dict(enumerate(model)))
+    assert (dataset.classes, channels) == (expected, list(expected))
+
+
+def test_no_class_in_common_is_refused(tmp_path):
+    with pytest.raises(UserError, match="matched by name"):
+        shared_classes(make_set(tmp_path, ["RBC"]), COCO)
+
+
+def test_real_voc_is_scored_on_its_20_classes_alone(shared):
+    network = Patches(len(COCO))
+    only_others = [-3.0 if key in VOC_TO_COCO_ID.values() else 9.0 for key in COCO]
+    network.heads[0].bias.assign(only_others * 4)
+    detector = Detector(network, COCO, SIZE, max_detections=10)
+    exam = detector.open_exam(ExamData(shared / "data/detection/voc2012_100", "all"))
+    assert sorted(exam.class_names) == list(VOC_TO_COCO_ID)
+    assert sum(len(image.classes) for image in exam.dataset.images) == 273
+    (found,) = exam.scorer.detect_all(exam.subset([0]).dataset, Cell())
+    assert len(found["scores"]) == 10
+    assert found["scores"].max() < 0.9
+
+
+def test_an_image_is_corrupted_alike_in_any_subset(tmp_path):
+    dataset, cell = make_set(tmp_path, ["a"], images=6), Cell("gaussian_noise", 2)
+    scorer = Scorer(Inference(Patches(1), SIZE, 1, 10))
+    whole = canvases(scorer, dataset, cell)
+    np.testing.assert_array_equal(canvases(scorer, dataset.subset([2, 5], ""), cell), whole[[2, 5]])
+    pixels = np.asarray(Image.open(tmp_path / "5.png"))
+    expected = corrupt(pixels, "gaussian_noise", 2, cell.seed(dataset.images[5].key))
+    np.testing.assert_allclose(255 * whole[5, :8], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("suffix", "terms"), [("", (0, 1)), ("_class", (0,)), ("_box", (1,))])
+def test_attacks_climb_their_own_loss_and_leave_the_padding(tmp_path, suffix, terms):
+    dataset, network = make_set(tmp_path, ["a", "b"]), Patches(2)
+    scorer, truth = Scorer(Inference(network, SIZE, 2, 10)), dataset.images[0]
+    targets = assign_targets(network.anchors(SIZE), truth.boxes, truth.classes)
+
+    def loss_of(images):
+        losses = DetectionLoss()(network(images), {k: v[None] for k, v in targets.items()})
+        return sum(losses[term] for term in terms)
+
+    clean = tf.constant(canvases(scorer, dataset, Cell()))
+    with tf.GradientTape() as tape:
+        tape.watch(clean)
+        loss = loss_of(clean)
+    expected = 4 * np.sign(tape.gradient(loss, clean))
+    expected[:, 8:] = 0
+    cell = Cell(attack=f"fgsm{suffix}", epsilon=4)
+    np.testing.assert_allclose(255 * (canvases(scorer, dataset, cell) - clean), expected, atol=1e-3)
+
+    attacked = canvases(scorer, dataset, dataclasses.replace(cell, attack=f"pgd{suffix}"))
+    assert 255 * np.abs(attacked - clean).max() == pytest.approx(4, abs=1e-3)
+    np.testing.assert_array_equal(attacked[:, 8:], clean[:, 8:])
+    assert loss_of(attacked) - loss > 0.9 * (loss_of(clean + expected / 255) - loss) > 0
