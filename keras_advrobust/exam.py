@@ -53,9 +53,14 @@ class Cell:
         return [self.severity, *image_key.encode()]
 
     def __str__(self) -> str:
-        corruption = self.corruption and f"{self.corruption} {self.severity}"
-        attack = self.attack and f"{self.attack} {self.epsilon:g}/255"
+        corruption = self.corruption and f"{self.corruption.replace('_', ' ')} {self.severity}"
+        attack = self.attack and f"{attack_title(self.attack)} {self.epsilon:g}/255"
         return ", ".join(filter(None, [corruption, attack])) or "clean"
+
+
+def attack_title(name: str) -> str:
+    method, dash, variant = name.replace("_", "-").partition("-")
+    return "AutoAttack" if name == "autoattack" else method.upper() + dash + variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +92,6 @@ class Exam(Protocol):
     @property
     def class_names(self) -> Sequence[str]:
         """The classes that are scored."""
-
-    @property
-    def problems(self) -> Sequence[str]:
-        """What reading left out or assumed."""
 
     def subset(self, indices: Sequence[int]) -> "Exam":
         """The images at the ascending `indices`."""

@@ -130,7 +130,7 @@ class SliceClassifier:
         )
         for problem in problems:
             log.warning(problem)
-        return ClassificationExam(self.classifier, self._saliency, slices, problems)
+        return ClassificationExam(self.classifier, self._saliency, slices)
 
     def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
         def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -117,7 +117,7 @@ class Detector:
         whole = open_for_evaluation(Path(data.path), data.split, data.images, data.trained_on)
         dataset, channels = shared_classes(whole, self.classes)
         scorer = Scorer(self._inference.restricted_to(channels))
-        return DetectionExam(scorer, dataset, self.score_threshold, whole.notes)
+        return DetectionExam(scorer, dataset, self.score_threshold)
 
     def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
         def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -26,7 +26,6 @@ class DetectionExam:
     scorer: Scorer
     dataset: DetectionSet  # with the scorer's classes
     score_threshold: float  # for pictures
-    problems: Sequence[str] = ()
 
     @property
     def keys(self) -> list[str]:

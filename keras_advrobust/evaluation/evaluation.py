@@ -1,16 +1,17 @@
-"""Puts models before the same images, and gathers their figures."""
+"""Scores models and gathers their figures."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 
-from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import bootstrap
-from keras_advrobust.evaluation.cache import CellCache, digest
 from keras_advrobust.evaluation.plan import Plan, Request, make_plan
+from keras_advrobust.evaluation.seating import at_most, seat
 from keras_advrobust.evaluation.summary import summarize
-from keras_advrobust.evaluation.sweep import Sitting, audit, sweep
+from keras_advrobust.evaluation.sweep import audit, sweep
 from keras_advrobust.exam import Cell, Exam, ExamData, Metrics, Panel
 from keras_advrobust.interfaces import Predictor
 from keras_advrobust.terminal import log, track
@@ -54,7 +55,7 @@ class Evaluation:
         cells = [Cell(), *corrupted[: len(_GALLERY_CORRUPTIONS)], *attacked[:1]]
         gallery = {}
         for name, exam in track(self.exams.items(), "Drawing", len(self.exams)):
-            few = _at_most(exam, _GALLERY_IMAGES)
+            few = at_most(exam, _GALLERY_IMAGES)
             gallery[name] = {cell: few.illustrate(cell) for cell in cells}
         return gallery
 
@@ -70,21 +71,12 @@ def evaluate(
     plan = make_plan(request, models)
     trained_on = set().union(*(model.trained_on for model in models.values()))
 
-    def seat(data: ExamData, cells: list[Cell], suffix: str = "") -> dict[str, Sitting]:
-        exams = {name: model.open_exam(data) for name, model in models.items()}
-        _require_comparable(exams, data)
-        sittings = {}
-        for name, whole in exams.items():
-            exam = _at_most(whole, request.max_images)
-            kept = CellCache(cache, models[name], exam)
-            sittings[name] = Sitting(name + suffix, exam, len(whole.keys), cells, kept)
-        return sittings
-
     images = Path(request.images) if request.images else None
     data = ExamData(request.data, request.split, images, trained_on, request.window)
-    main = seat(data, plan.main_cells())
+    seat_on = functools.partial(seat, models, request.max_images, cache)
+    main = seat_on(data, plan.main_cells())
     shifted = {
-        name: seat(
+        name: seat_on(
             dataclasses.replace(data, path=path, split=None, images=None),
             plan.shifted_cells(),
             f" on {name}",
@@ -126,27 +118,3 @@ def short_names(paths: Sequence[object]) -> list[str]:
         return PurePath(*path.parts[-length:]).as_posix()
 
     return list(map(name, whole))
-
-
-def _require_comparable(exams: Mapping[str, Exam], data: ExamData) -> None:
-    (first_name, first), *others = exams.items()
-    for name, exam in others:
-        if odd := sorted(set(exam.class_names) ^ set(first.class_names)):
-            raise UserError(
-                f"Only one of {first_name} and {name} knows {first_few(odd)}, so their scores on "
-                f"{data.path} would not compare. Evaluate them separately."
-            )
-        if list(exam.keys) != list(first.keys):
-            raise UserError(
-                f"{first_name} and {name} select different images of {data.path}, so their scores "
-                "would not compare. Evaluate them separately."
-            )
-
-
-def _at_most(exam: Exam, count: int | None) -> Exam:
-    """A fixed random part, which holds every smaller one."""
-    keys = exam.keys
-    if count is None or count >= len(keys):
-        return exam
-    order = sorted(range(len(keys)), key=lambda index: digest([keys[index].encode()]))
-    return exam.subset(sorted(order[:count]))

@@ -32,7 +32,7 @@ def _test_set(plan: Plan, sitting: Sitting) -> Tree:
         "images": len(sitting.exam.keys),
         "available_images": sitting.available_images,
         "independent_units": len(set(sitting.exam.groups)),
-        "problems": list(sitting.exam.problems),
+        "problems": sitting.problems,
         "clean": sitting.results[Cell()],
     } | ({"attacks": attacks} if attacks else {})
 
@@ -69,4 +69,5 @@ def _grid(plan: Plan, cells: Sequence[Cell], results: Mapping[Cell, Tree]) -> Tr
 
 
 def _scores(plan: Plan, result: Tree) -> Tree:
-    return {name: result[name] for name in plan.conventions.scores}
+    scores = plan.conventions.scores
+    return {key: result[key] for key in result if key.removesuffix("_interval") in scores}

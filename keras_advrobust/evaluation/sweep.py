@@ -18,6 +18,7 @@ class Sitting:
     title: str
     exam: Exam
     available_images: int  # before `max_images`
+    problems: list[str]  # what reading the set left out or assumed
     cells: Sequence[Cell]
     cache: CellCache
     results: dict[Cell, bootstrap.Tree] = dataclasses.field(default_factory=dict)

@@ -10,8 +10,9 @@ import matplotlib.ticker
 import numpy as np
 
 from keras_advrobust.evaluation import Evaluation
+from keras_advrobust.exam import attack_title
 from keras_advrobust.reporting.entries import KeyPath, look_up
-from keras_advrobust.reporting.tables import conditions, first_model, grids
+from keras_advrobust.reporting.tables import conditions, first_model, grids, main_score
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222")
@@ -47,7 +48,7 @@ def against_severity(evaluation: Evaluation) -> list[Chart]:
     for (title, path), start in zip(grids(evaluation).items(), starts, strict=False):
         levels = look_up(first_model(evaluation), (*path, "by_severity"))
         points = {0.0: start} | {float(level): (*path, "by_severity", level) for level in levels}
-        charts.append(Chart(f"Mean {title}", _scores(evaluation, points, "severity")))
+        charts.append(Chart(title, _scores(evaluation, points, "severity (mean over corruptions)")))
     return charts
 
 
@@ -58,7 +59,7 @@ def against_budget(evaluation: Evaluation) -> list[Chart]:
             points: dict[float, KeyPath] = {0.0: ("clean", main)}
             points |= {float(budget): ("budgets", attack, budget, main) for budget in curve}
             svg = _scores(evaluation, points, "budget, in 8-bit levels")
-            charts.append(Chart(f"{main} under {attack}", svg))
+            charts.append(Chart(f"{main_score(evaluation)} under {attack_title(attack)}", svg))
     return charts
 
 

@@ -30,6 +30,12 @@ def words(key: str) -> str:
     return key.replace("_", " ")
 
 
+def main_score(evaluation: Evaluation) -> str:
+    """Its name, to start a title with."""
+    name = words(evaluation.plan.conventions.scores[0])
+    return name[0].upper() + name[1:]
+
+
 def first_model(evaluation: Evaluation) -> Metrics:
     """All models' figures have the same layout."""
     return next(iter(evaluation.models.values()))
@@ -40,7 +46,7 @@ def conditions(evaluation: Evaluation) -> dict[str, KeyPath]:
     paths: dict[str, KeyPath] = {"Clean": ("clean",)}
     paths |= {str(cell): ("attacks", str(cell.attack)) for cell in evaluation.plan.attacked}
     return paths | {
-        f"{name}, {label.lower()}": ("shifted", name, *path)
+        f"{name}, {label.replace('Clean', 'clean')}": ("shifted", name, *path)
         for name in first_model(evaluation).get("shifted", ())
         for label, path in paths.items()
     }
@@ -88,7 +94,7 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
 
 def grids(evaluation: Evaluation) -> dict[str, KeyPath]:
     """Where the sweeps lie: corrupted, and corrupted and then attacked."""
-    plan, main = evaluation.plan, evaluation.plan.conventions.scores[0]
+    plan, main = evaluation.plan, main_score(evaluation)
     paths: dict[str, KeyPath] = (
         {f"{main} when corrupted": ("corruptions",)} if plan.corrupted else {}
     )
@@ -122,7 +128,7 @@ def heat_maps(evaluation: Evaluation, path: KeyPath) -> list[Table]:
 
     baseline = next(iter(evaluation.models))
     return [table(name, tree, score, "scores") for name, tree in evaluation.models.items()] + [
-        table(f"{name} less {baseline}", tree, difference, "differences")
+        table(f"{name} minus {baseline}", tree, difference, "differences")
         for name, tree in evaluation.differences.items()
     ]
 
@@ -132,7 +138,7 @@ def budgets(evaluation: Evaluation) -> list[Table]:
     if len(plan.curve) == len(plan.attacked):
         return []
     figures = [(str(c), ("budgets", str(c.attack), f"{c.epsilon:g}", main)) for c in plan.curve]
-    return [side_by_side(evaluation, f"{main} against the budget", figures)]
+    return [side_by_side(evaluation, f"{main_score(evaluation)} against the budget", figures)]
 
 
 def all_figures(evaluation: Evaluation) -> Iterator[Table]:
