@@ -50,7 +50,7 @@ class Cell:
 
     def seed(self, image_key: str) -> list[int]:
         """Follows the image, so that any model and any subset meet the same noise."""
-        return [self.severity, *image_key.encode()]
+        return list(f"{image_key} {self.corruption} {self.severity}".encode())
 
     def __str__(self) -> str:
         corruption = self.corruption and f"{self.corruption.replace('_', ' ')} {self.severity}"

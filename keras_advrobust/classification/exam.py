@@ -76,9 +76,9 @@ class ClassificationExam:
     def score(self, cell: Cell, progress: Progress) -> Outcome:
         share = 0.0
 
-        def chunks() -> Iterator[scoring.Chunk]:
+        def counted() -> Iterator[scoring.Chunk]:
             nonlocal share
-            for chunk in self._chunks(cell):
+            for chunk in self.chunks(cell):
                 yield chunk
                 share += len(chunk[0]) / len(self.slices)
                 progress("", share)
@@ -86,18 +86,18 @@ class ClassificationExam:
         if cell.attack:
             result = scoring.attack_chunks(
                 self._attack(cell),
-                chunks(),
+                counted(),
                 cell.epsilon,
                 lambda title, part: progress(f"({title} {part:.0%})", share),
             )
             logits, notes = result.logits, {"notes": result.notes}
         else:
-            logits, notes = scoring.logits_of_chunks(self.classifier, chunks()), {}
+            logits, notes = scoring.logits_of_chunks(self.classifier, counted()), {}
         reweigh = functools.partial(weighted_scores, self.slices.labels, logits.argmax(1))
         return Outcome(scoring.metrics_of(logits, self.slices) | notes, reweigh)
 
     def illustrate(self, cell: Cell) -> list[Panel]:
-        images, labels = next(self._chunks(cell))
+        images, labels = next(self.chunks(cell))
         if cell.attack:
             images = self._attack(cell)(images, labels, epsilon=cell.epsilon).images
         chances = softmax(self.classifier.predict(images, scoring.BATCH), -1)
@@ -124,7 +124,7 @@ class ClassificationExam:
         )
         return {"masking_checks": findings}
 
-    def _chunks(self, cell: Cell) -> Iterator[scoring.Chunk]:
+    def chunks(self, cell: Cell) -> Iterator[scoring.Chunk]:
         if not cell.corruption:
             return scoring.chunks(self.slices)
         images = corrupted_slices(self.slices, self.keys, cell, ahead=scoring.CHUNK)

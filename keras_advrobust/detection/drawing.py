@@ -11,7 +11,7 @@ _GOLDEN_TURN = 0.618034  # gives neighbouring class ids distant hues
 
 
 def draw_detections(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """Draws what `Detector.predict` returns on uint8 RGB [H, W, 3]."""
+    """Draws what `Detector.predict` returns on uint8 RGB [H, W, 3]. `score` may be absent."""
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture)
     unit = max(1, round(max(picture.size) / 400))
@@ -21,7 +21,8 @@ def draw_detections(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]])
         hue = detection["class_id"] * _GOLDEN_TURN % 1
         color = tuple(round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.65, 1))
         draw.rectangle((left, top, right, bottom), outline=color, width=unit)
-        label = f"{detection['class_name']} {detection['score']:.2f}"
+        score = f" {detection['score']:.2f}" if "score" in detection else ""
+        label = detection["class_name"] + score
         _, _, width, height = draw.textbbox((0, 0), label, font)
         x, y = max(0, min(left, picture.width - width - 2)), max(0, top - height - 1)
         draw.rectangle((x, y, x + width + 2, y + height + 1), fill=color)
