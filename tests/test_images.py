@@ -1,9 +1,15 @@
+import io
+import struct
+
+import cv2
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image, ImageOps
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.images import list_images, read_image
+from keras_advrobust.image_header import read_header
+from keras_advrobust.images import decode_image, list_images, read_image
 
 
 @pytest.fixture
@@ -11,41 +17,148 @@ def picture():
     return Image.fromarray(np.random.randint(0, 256, (3, 4, 3), np.uint8)).resize((40, 24))
 
 
-@pytest.mark.parametrize("endian", ["<", ">"])
-@pytest.mark.parametrize("orientation", range(10))
-def test_exif_rotation_matches_pillow(picture, orientation, endian, tmp_path):
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """The decoder as a SavedModel holds it."""
+    module, folder = tf.Module(), str(tmp_path_factory.mktemp("decoder"))
+    module.decode = tf.function(decode_image, [tf.TensorSpec([], tf.string)], autograph=False)
+    tf.saved_model.save(module, folder)
+    return tf.saved_model.load(folder)
+
+
+@pytest.fixture
+def assert_read_as(served, tmp_path):
+    def check(content, expected):
+        (tmp_path / "image").write_bytes(content)
+        pixels = read_image(tmp_path / "image").numpy()
+        np.testing.assert_allclose(pixels.astype(int), expected, atol=1)
+        np.testing.assert_array_equal(served.decode(content), pixels)
+        assert read_header(io.BytesIO(content)).size == pixels.shape[:2]
+
+    return check
+
+
+def encoded(picture, kind, **options):
+    content = io.BytesIO()
+    picture.save(content, kind, **options)
+    return content.getvalue()
+
+
+def as_pillow_shows(content):
+    return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB"))
+
+
+def rotation(orientation, endian="<"):
     exif = Image.Exif()
     exif.endian = endian
     exif.update({0x010F: "A camera", 0x0112: orientation})
-    picture.save(tmp_path / "a.jpg", exif=exif)
-    expected = np.asarray(ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg")))
-    np.testing.assert_allclose(read_image(tmp_path / "a.jpg").numpy().astype(int), expected, atol=1)
+    return exif
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp"])
+@pytest.mark.parametrize("endian", ["<", ">"])
+def test_exif_rotation_matches_pillow(picture, kind, endian, assert_read_as):
+    for orientation in range(10):
+        content = encoded(picture, kind, exif=rotation(orientation, endian))
+        assert_read_as(content, as_pillow_shows(content))
+
+
+def test_only_a_real_exif_segment_turns_a_jpeg(picture, assert_read_as):
+    turned = encoded(picture, "jpeg", exif=rotation(6))
+    late = turned[:2] + (b"\xff\xe5\xff\xff" + bytes(65533)) * 2 + turned[2:]
+    assert_read_as(late, as_pillow_shows(turned))
+    plain = as_pillow_shows(encoded(picture, "jpeg"))
+    assert_read_as(encoded(picture, "jpeg", comment=b"Was: " + rotation(6).tobytes()), plain)
+    assert_read_as(encoded(picture, "jpeg", xmp=b'<x tiff:Orientation="6"/>'), plain)
+    assert_read_as(encoded(picture, "jpeg", exif=b"Exif\0\0II*\0\xff\xff"), plain)
+
+
+def test_a_bmp_may_be_padded_or_start_at_the_top(picture, assert_read_as):
+    content = encoded(picture, "bmp")
+    assert_read_as(content + bytes(2), picture)
+    assert_read_as(content[:22] + struct.pack("<i", -24) + content[26:], np.asarray(picture)[::-1])
+
+
+def sixteen_bit_png(picture, step):
+    return cv2.imencode(".png", np.asarray(picture, np.uint16)[..., ::-1] * step)[1].tobytes()
+
+
+@pytest.mark.parametrize("step", [256, 257])
+def test_a_full_scale_sixteen_bit_png_keeps_its_look(picture, step, assert_read_as):
+    assert_read_as(sixteen_bit_png(picture, step), picture)
+
+
+def claiming_many_pixels(picture, kind, lossless=False, **options):
+    """A small file whose header gives a size of 16000×16000."""
+    content = bytearray(encoded(picture, kind, lossless=lossless, **options))
+    side = 16000
+    start, size = {
+        "jpeg": (content.find(b"\xff\xc0") + 5, struct.pack(">HH", side, side)),
+        "png": (16, struct.pack(">II", side, side)),
+        "bmp": (18, struct.pack("<II", side, side)),
+        "gif": (6, struct.pack("<HH", side, side)),
+        "webp": (26, struct.pack("<HH", side, side)),
+    }[kind]
+    if lossless:
+        start, size = 21, struct.pack("<I", side + (side << 14))
+    elif options:
+        start, size = 24, side.to_bytes(3, "little") * 2
+    content[start : start + len(size)] = size
+    return bytes(content)
 
 
 @pytest.mark.parametrize(
-    ("mode", "suffix"),
+    ("make", "message"),
     [
-        ("L", "jpg"),
-        ("CMYK", "jpg"),
+        *[
+            (lambda p, kind=kind: claiming_many_pixels(p, kind), "over 150,000,000 pixels")
+            for kind in ("jpeg", "png", "bmp", "gif", "webp")
+        ],
+        (lambda p: claiming_many_pixels(p, "webp", lossless=True), "over 150,000,000 pixels"),
+        (lambda p: claiming_many_pixels(p, "webp", exif=rotation(1)), "over 150,000,000 pixels"),
+        (lambda p: encoded(p, "webp", save_all=True, append_images=[p.rotate(9)]), "animated"),
+        (lambda p: encoded(p.convert("1"), "bmp"), "1, 4 or 16 bits"),
+        (lambda p: sixteen_bit_png(p, 16), "all but black"),
+        (lambda p: encoded(p, "tiff"), "not a JPEG"),
+    ],
+)
+def test_prediction_and_serving_refuse_alike(picture, make, message, served, tmp_path):
+    (tmp_path / "image").write_bytes(make(picture))
+    with pytest.raises(UserError, match=message):
+        read_image(tmp_path / "image")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        served.decode(make(picture))
+
+
+def test_the_header_alone_shows_too_many_pixels(picture):
+    with pytest.raises(UserError, match="over 150,000,000 pixels"):
+        read_header(io.BytesIO(claiming_many_pixels(picture, "jpeg")))
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        ("L", "jpeg"),
+        ("CMYK", "jpeg"),
         ("L", "png"),
         ("LA", "png"),
         ("P", "png"),
         ("RGBA", "png"),
         ("RGB", "bmp"),
         ("L", "bmp"),
+        ("P", "bmp"),
+        ("RGBA", "bmp"),
         ("P", "gif"),
         ("RGB", "webp"),
         ("RGBA", "webp"),
     ],
 )
-def test_every_format_becomes_rgb(picture, mode, suffix, tmp_path):
-    path = tmp_path / f"a.{suffix}"
+def test_every_format_becomes_rgb(picture, mode, kind, assert_read_as):
     picture = picture.convert(mode)
     if "A" in mode:
         picture.putalpha(200)
-    picture.save(path)
-    expected = np.asarray(Image.open(path).convert("RGB"))
-    np.testing.assert_allclose(read_image(path).numpy().astype(int), expected, atol=1)
+    content = encoded(picture, kind)
+    assert_read_as(content, as_pillow_shows(content))
 
 
 @pytest.mark.parametrize("kept", [0, 20, -200])

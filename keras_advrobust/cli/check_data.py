@@ -1,42 +1,113 @@
 """Reads every label and image of a data set, and prints what training would use."""
 
 import json
+from collections.abc import Iterable
+from typing import Any
 
 from absl import flags
 
 from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.tables import print_table
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import atomic_path, write_json
+from keras_advrobust.settings import height_and_width
+from keras_advrobust.terminal import log
+
+_DEFAULT_CONFIG = "finetune_vanilla.gin"
 
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_data(values, required=True)
+    common_flags.define_config(values)
     flags.DEFINE_string("split", None, "train, val or test. Default: every split.", values)
     text = "Default: detection if the data has box labels."
     flags.DEFINE_enum("task", None, ["detection", "classification"], text, values)
     flags.DEFINE_bool("json", False, "Print JSON.", values)
+    text = "A folder for samples drawn with their labels, and for summary.json."
+    common_flags.define_path(values, "output", text)
+    text = "A folder, here or in a bucket, in which to write a detection set as sharded TFRecords."
+    common_flags.define_path(values, "tfrecords", text)
 
 
 def run(values: flags.FlagValues) -> None:
-    from keras_advrobust.detection.data import layouts, splits
+    from keras_advrobust.detection.data import layouts
 
+    if values.output and values.output.resolve().is_relative_to(values.data.resolve()):
+        raise UserError("--output must lie outside the data, or its samples would join the set.")
     task = values.task or ("detection" if layouts.has_labels(values.data) else "classification")
     if task == "detection":
-        summary = splits.check_data(values.data, values.split, values.images)
+        _check_detection(values)
     else:
-        from keras_advrobust.classification.data import datasets
+        _check_classification(values, layouts.LABEL_FORMATS)
 
-        summary = datasets.summary(values.data, split=values.split, images=values.images)
-        if values.task is None and len(summary["classes"]) < 2:
-            raise UserError(
-                f"{values.data} has neither box labels in COCO, Pascal VOC or TFRecord form nor "
-                "two classes of images. For a CT set of one class, add --task=classification."
-            )
+
+def _check_detection(values: flags.FlagValues) -> None:
+    from keras_advrobust.detection.data import record_writer
+    from keras_advrobust.detection.data.inspection import Inspection
+
+    anchors, image_size = _anchors(values)
+    if values.tfrecords:
+        record_writer.require_no_records(str(values.tfrecords))
+    inspection = Inspection.of(values.data, values.split, values.images)
+    inspection.check_anchors(anchors, image_size)
+    _show(values, inspection.summary(), inspection.samples())
+    if fatal := [problem for problem in inspection.problems if problem.is_fatal]:
+        raise UserError(str(fatal[0]))
+    if values.tfrecords:
+        shards = record_writer.write_records(inspection.splits, str(values.tfrecords))
+        log.info(f"Wrote {len(shards)} shards. Train on them with --data={values.tfrecords}.")
+
+
+def _anchors(values: flags.FlagValues) -> tuple[Any, tuple[int, int]]:
+    """Those of the config's network, and the size that they are for."""
+    import gin
+
+    from keras_advrobust.cli import config
+
+    config.parse(values.gin_file or [_DEFAULT_CONFIG], values.gin_params)
+    try:
+        make_network = gin.query_parameter("DetectionTask.make_network").scoped_configurable_fn
+    except ValueError as error:
+        raise UserError("The data has boxes, but the config is not a detector's.") from error
+    size = height_and_width(config.macro("IMAGE_SIZE"))
+    return make_network(1).anchors(size), size
+
+
+def _check_classification(values: flags.FlagValues, label_formats: str) -> None:
+    from keras_advrobust.classification.data import datasets
+    from keras_advrobust.classification.data.preprocessing import Preprocessing
+    from keras_advrobust.classification.data.samples import draw_samples
+
+    for name in "tfrecords", "gin_file", "gin_params":
+        if values[name].value:
+            raise UserError(f"--{name} applies only to detection, and {values.data} has no boxes.")
+    summary = datasets.summary(values.data, split=values.split, images=values.images)
+    if values.task is None and len(summary["classes"]) < 2:
+        raise UserError(
+            f"{values.data} has neither box labels ({label_formats}) nor two classes of images. "
+            "For a CT set of one class, add --task=classification."
+        )
+    _show(values, summary, draw_samples(values.data, Preprocessing(), values.images))
+
+
+def _show(
+    values: flags.FlagValues, summary: dict[str, Any], samples: Iterable[tuple[str, Any]]
+) -> None:
     if values.json:
         print(json.dumps(summary, indent=2))
-        return
-    parts = summary["splits"]
-    header = [key for key, value in next(iter(parts.values())).items() if isinstance(value, int)]
-    print_table(["Split", *header], ([name, *map(parts[name].get, header)] for name in parts))
-    print_table(["Class", "count"], summary["classes"].items())
-    print(*summary["problems"] or ["No problems found."], sep="\n")
+    else:
+        parts = summary["splits"]
+        header = [key for key, n in next(iter(parts.values())).items() if isinstance(n, int)]
+        print_table(["Split", *header], ([name, *map(parts[name].get, header)] for name in parts))
+        rows = (
+            [name, *(part["classes"].get(name, 0) for part in parts.values())]
+            for name in summary["classes"]
+        )
+        print_table(["Class", *parts], rows)
+        print(*summary["problems"] or ["No problems found."], sep="\n")
+    if values.output:
+        write_json(values.output / "summary.json", summary)
+        for name, picture in samples:
+            with atomic_path(values.output / "samples" / f"{name}.jpg") as draft:
+                picture.save(draft, quality=92)
+        log.info(f"The samples are in {values.output / 'samples'}.")

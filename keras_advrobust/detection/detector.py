@@ -114,7 +114,7 @@ class Detector:
         return CONVENTIONS
 
     def open_exam(self, data: ExamData) -> DetectionExam:
-        whole = open_for_evaluation(Path(data.path), data.split, data.images, data.trained_on)
+        whole = open_for_evaluation(data.path, data.split, data.images, data.trained_on)
         dataset, channels = shared_classes(whole, self.classes)
         scorer = Scorer(self._inference.restricted_to(channels))
         return DetectionExam(scorer, dataset, self.score_threshold)

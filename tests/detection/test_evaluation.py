@@ -11,7 +11,8 @@ from PIL import Image
 from keras_advrobust.corruptions import corrupt
 from keras_advrobust.detection import DetectionLoss, Detector, assign_targets
 from keras_advrobust.detection.coco_classes import COCO_CHANNELS
-from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files
+from keras_advrobust.detection.data.labels import set_from_files
+from keras_advrobust.detection.data.raw_labels import Label, RawImage
 from keras_advrobust.detection.inference import Inference
 from keras_advrobust.detection.scoring import Scorer
 from keras_advrobust.detection.transfer import shared_classes

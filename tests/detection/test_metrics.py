@@ -6,7 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from keras_advrobust.detection.data.coco import read_coco
-from keras_advrobust.detection.data.labels import Label, RawImage, build_set
+from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
 from keras_advrobust.detection.data.sources import FileSource
 from keras_advrobust.detection.metrics import NAMES, CocoScores
 
@@ -14,8 +14,9 @@ BOXES = [(0, 0, 50, 50), (50, 50, 90, 90), (0, 60, 40, 99)]
 
 
 def scores_of(boxes, scores):
-    image = RawImage("a", (100, 100), [Label(box, 7) for box in BOXES])
-    dataset = build_set("set", {7: "seen", 9: "absent"}, [image], FileSource(["a"]))
+    areas = np.float32([2500, 1600, 1560])
+    image = LabelledImage("a", "", np.float32(BOXES), np.zeros(3, int), np.zeros(3, bool), areas)
+    dataset = DetectionSet("set", {7: "seen", 9: "absent"}, [image], FileSource(["a"]))
     found = {
         "boxes": np.reshape(boxes, (-1, 4)).astype(float),
         "scores": np.array(scores),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_advrobust.classification.data.class_names import match_classes, name_classes
-from keras_advrobust.classification.data.entries import SPLITS, Entry, split_named
+from keras_advrobust.classification.data.entries import Entry
 from keras_advrobust.classification.data.index import read_index
 from keras_advrobust.classification.data.loading import fit_to_images
 from keras_advrobust.classification.data.preprocessing import Preprocessing
@@ -17,6 +17,7 @@ from keras_advrobust.classification.data.slice_store import SliceStore
 from keras_advrobust.classification.data.splits import assign_splits, find_leaks, with_patients
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.input_keys import key_of_path, unseen_indices
+from keras_advrobust.split_names import SPLITS, split_named
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from keras_advrobust.classification.data.class_folders import read_class_folders
 from keras_advrobust.classification.data.csv_index import read_csv_index
 from keras_advrobust.classification.data.entries import Entry
 from keras_advrobust.errors import UserError
+from keras_advrobust.path_finder import is_remote
 
 _AUTHORS_INDEX = "MetaInfo.csv"
 
@@ -16,6 +17,8 @@ def read_index(
     data: Path, images: Path | None, rename_classes: Mapping[str, str] | None, problems: list[str]
 ) -> list[Entry]:
     """Sorted by path, so that the order of an index's rows does not change the splits."""
+    if is_remote(data) or is_remote(images):
+        raise UserError(f"CT data cannot be read from a bucket. Copy {data} to each computer.")
     if (data / _AUTHORS_INDEX).is_file():
         data = data / _AUTHORS_INDEX
     if not data.is_file():

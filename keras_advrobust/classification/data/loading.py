@@ -14,7 +14,7 @@ from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSA
 from keras_advrobust.classification.data.tiff import decode_tiff
 from keras_advrobust.classification.data.volumes import read_volume
 from keras_advrobust.errors import UserError
-from keras_advrobust.images import FORMATS
+from keras_advrobust.images import FORMATS, decode_png, is_sixteen_bit_png, refusal_in
 
 _Converter = Callable[[Preprocessing, tf.Tensor], tf.Tensor]
 _CHANNELS_LAST = [None, None, None]
@@ -51,6 +51,8 @@ class OpenedInput:
         except tf.errors.InvalidArgumentError as error:
             if SIXTEEN_BIT_REFUSAL in error.message:
                 raise UserError(f"{self.path}: {SIXTEEN_BIT_REFUSAL}") from error
+            if refusal := refusal_in(error):
+                raise UserError(f"{self.path} {refusal}") from error
             raise UserError(
                 f"{self.path} is damaged, or is not TIFF, NIfTI, DICOM, {FORMATS}. "
                 "Replace or remove it."
@@ -125,8 +127,8 @@ def _sixteen_bit_values(path: Path) -> np.ndarray:
             opened = _open_image(path)
             if opened.converter is Preprocessing.from_sixteen_bit:
                 values = np.ravel(opened.slices[0])
-            elif opened.is_encoded and sixteen_bit.is_sixteen_bit_png(opened.slices[0]):
-                values = np.ravel(tf.io.decode_png(opened.slices[0], channels=1, dtype=tf.uint16))
+            elif opened.is_encoded and is_sixteen_bit_png(opened.slices[0]):
+                values = np.ravel(decode_png(opened.slices[0], tf.uint16)[..., 0])
     except (UserError, tf.errors.InvalidArgumentError):
         pass  # reported with the other unreadable files, when all are read
     return values[:: 1 + values.size // 50_000]

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification.data import sixteen_bit
 from keras_advrobust.errors import UserError
-from keras_advrobust.images import decode_image
+from keras_advrobust.images import decode_image, decode_png, is_sixteen_bit_png
 
 WINDOWS = {"lung": (-600.0, 1500.0), "mediastinal": (40.0, 400.0)}
 """Level and width, in Hounsfield units."""
@@ -96,8 +96,8 @@ class Preprocessing:
     def from_bytes(self, encoded: tf.Tensor) -> tf.Tensor:
         """From a scalar string with a PNG of 8 or 16 bits, or a JPEG, BMP, GIF or WebP."""
         return tf.cond(
-            sixteen_bit.is_sixteen_bit_png(encoded),
-            lambda: self.from_sixteen_bit(tf.io.decode_png(encoded, channels=3, dtype=tf.uint16)),
+            is_sixteen_bit_png(encoded),
+            lambda: self.from_sixteen_bit(decode_png(encoded, tf.uint16)),
             lambda: self.from_pixels(decode_image(encoded)),
         )
 

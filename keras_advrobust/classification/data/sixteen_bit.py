@@ -9,14 +9,6 @@ _EIGHT_BIT_STEP = 257
 _HOUNSFIELD_LIMIT = 8192
 _AIR_AND_LUNG = (-1100, -400)
 _SELF_EVIDENT_OFFSETS = (32768, 0)
-_PNG_SIGNATURE = b"\x89PNG"
-_PNG_DEPTH_BYTE = 24
-
-
-def is_sixteen_bit_png(encoded: tf.Tensor) -> tf.Tensor:
-    head = tf.reshape(tf.io.decode_raw(encoded, tf.uint8, fixed_length=_PNG_DEPTH_BYTE + 1), [-1])
-    is_png = tf.strings.substr(encoded, 0, len(_PNG_SIGNATURE)) == _PNG_SIGNATURE
-    return is_png & (head[_PNG_DEPTH_BYTE] == 16)
 
 
 def to_hounsfield(values: tf.Tensor, offset: int) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import math
 import os
 import zlib
 from pathlib import Path
@@ -12,6 +13,7 @@ import SimpleITK as sitk
 from keras_advrobust.classification.data import dicom
 from keras_advrobust.classification.data.inputs import is_nifti
 from keras_advrobust.errors import UserError
+from keras_advrobust.limits import MAX_VOXELS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +55,14 @@ def _stack(series: list[dicom.Header]) -> sitk.Image:
 
 
 def _read_file(path: Path, reader: str) -> sitk.Image:
+    file = sitk.ImageFileReader()
+    file.SetImageIO(reader)
+    file.SetFileName(str(path))
     try:
-        image = sitk.ReadImage(str(path), imageIO=reader)
+        file.ReadImageInformation()
+        if math.prod(file.GetSize()) * file.GetNumberOfComponents() > MAX_VOXELS:
+            raise UserError(f"{path} has over {MAX_VOXELS:,} voxels, the limit. Crop or thin it.")
+        image = file.Execute()
     except RuntimeError as error:
         reason = str(error).strip().splitlines()[-1].rpartition("): ")[2]
         raise UserError(f"{path} cannot be read ({reason}). Copy or export it again.") from error

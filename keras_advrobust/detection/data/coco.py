@@ -1,107 +1,145 @@
 """Reads COCO JSON."""
 
-import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.labels import Label, RawImage, set_from_files, tidy_name
-from keras_advrobust.detection.data.split_names import WHOLE, split_of
-from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.detection.data.image_search import place_images
+from keras_advrobust.detection.data.labels import set_from_files
+from keras_advrobust.detection.data.raw_labels import Label, RawImage, tidy_name
+from keras_advrobust.errors import UserError
+from keras_advrobust.split_names import simplified, split_of
+from keras_advrobust.text_files import open_text
+
+_ClassId = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_SMALL_BYTES = 1 << 20
+
+
+# Keys that are not listed are skipped unparsed. Segmentations are nine tenths of COCO's own files.
+class _Image(msgspec.Struct, gc=False):
+    id: int | float | str
+    file_name: str
+    height: float | None = None
+    width: float | None = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: int | float | str
+    category_id: _ClassId
+    bbox: tuple[float, float, float, float]  # x, y, width, height
+    iscrowd: int | bool | None = None
+    area: float | None = None
+
+
+class _Category(msgspec.Struct):
+    id: _ClassId
+    name: str | int
+    supercategory: Any = None
+
+
+Entry = TypeVar("Entry", _Image, _Annotation, _Category)
+
+
+def may_be_coco(path: Path) -> bool:
+    """Exports put small files of notes beside the labels."""
+    if path.stat().st_size > _SMALL_BYTES:
+        return True
+    return b'"images"' in path.read_bytes().replace(b"\0", b"").lower()
 
 
 def read_coco(path: Path, image_folder: Path | None = None) -> DetectionSet:
     """Without `image_folder`, the images are looked for in the usual places near `path`."""
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(document, dict) or not {"images", "categories"} <= document.keys():
-        raise UserError(f"{path} is not a COCO annotation file: it needs images and categories.")
-    try:
-        images = _images(document, path)
-        classes = _classes(document, images, path)
-    except UserError:
-        raise
-    except KeyError as error:
-        raise UserError(f"An entry in {path} lacks the key {error}.") from error
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise UserError(f"An entry in {path} does not follow the COCO format: {error}.") from error
-    folder = image_folder or _find_image_folder(path, [image.name for image in images])
-    for image in images:
-        image.name = str(folder / image.name)
-    return set_from_files(str(path), classes, images)
+    classes, images = _read_labels(path)
+    problems = place_images(images, path, image_folder, split_of(path.name))
+    return set_from_files(str(path), classes, images, problems)
 
 
-def _images(document: dict[str, Any], path: Path) -> list[RawImage]:
+def _read_labels(path: Path) -> tuple[dict[int, str], list[RawImage]]:
+    sections = _sections(path)
     images: dict[str, RawImage] = {}
-    for entry in document["images"]:
-        if str(entry["id"]) in images:
-            raise UserError(f"Two images in {path} have the id {entry['id']}. Ids must be unique.")
-        size = int(entry.get("height") or 0), int(entry.get("width") or 0)
-        images[str(entry["id"])] = RawImage(entry["file_name"].replace("\\", "/"), size, [])
-    for entry in document.get("annotations") or ():
-        image = images.get(str(entry["image_id"]))
+    for entry in _entries(sections, "images", _Image, path):
+        if _plain(entry.id) in images:
+            raise UserError(f"Two images in {path} have the id {entry.id}. Ids must be unique.")
+        size = entry.height or 0, entry.width or 0
+        images[_plain(entry.id)] = RawImage(entry.file_name.strip(), size, [])
+    categories = _entries(sections, "categories", _Category, path)
+    annotations = _entries(sections, "annotations", _Annotation, path)
+    del sections  # which keep the whole text in memory
+    for annotation in annotations:
+        image = images.get(_plain(annotation.image_id))
         if image is None:
             raise UserError(
-                f"Annotation {entry.get('id')} in {path} belongs to image {entry['image_id']}, "
-                "which is not among its images."
+                f"{path} has a box on image {annotation.image_id}, which is not among its images."
             )
-        if len(entry["bbox"]) != 4:
-            raise UserError(f"A bbox of {image.name} in {path} is not [x, y, width, height].")
-        x, y, width, height = map(float, entry["bbox"])
-        crowd, area = bool(int(entry.get("iscrowd") or 0)), float(entry.get("area") or 0)
-        box = y, x, y + height, x + width
-        image.labels.append(Label(box, int(entry["category_id"]), crowd, area))
-    return list(images.values())
+        x, y, width, height = annotation.bbox
+        box, crowd = (y, x, y + height, x + width), bool(annotation.iscrowd)
+        image.labels.append(Label(box, annotation.category_id, crowd, annotation.area or 0.0))
+    used = {annotation.category_id for annotation in annotations}
+    return _classes(categories, used, path), list(images.values())
 
 
-def _classes(document: dict[str, Any], images: list[RawImage], path: Path) -> dict[int, str]:
-    used = {label.class_id for image in images for label in image.labels}
-    categories = document["categories"]
-    # Roboflow lists the classes' common parent as one more class.
-    parents = {c.get("supercategory") for c in categories if c.get("supercategory") != c["name"]}
-    classes = {
-        int(category["id"]): tidy_name(str(category["name"]))
-        for category in categories
-        if int(category["id"]) in used
-        or category.get("supercategory") != "none"
-        or category["name"] not in parents | {c["name"] for c in categories if c is not category}
-    }
+def _sections(path: Path) -> dict[str, msgspec.Raw]:
+    try:
+        with open_text(path) as file:
+            document = msgspec.json.decode(file.read(), type=dict[str, msgspec.Raw])
+    except msgspec.ValidationError:
+        document = {}
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(
+            f"{path} is not valid JSON: {error}. Look for a cut-off end, a comment, a stray comma "
+            "or NaN."
+        ) from error
+    sections = {simplified(key): section for key, section in document.items()}
+    if not {"images", "categories"} <= sections.keys():
+        raise UserError(f"{path} is not a COCO annotation file: it needs images and categories.")
+    return sections
+
+
+def _entries(
+    sections: dict[str, msgspec.Raw], name: str, kind: type[Entry], path: Path
+) -> list[Entry]:
+    """A section's entries. The first shows how their keys are spelt, as in FileName."""
+    try:
+        raw = msgspec.json.decode(sections.get(name, b"null"), type=list[msgspec.Raw] | None)
+        if not raw:
+            return []
+        spelt = {simplified(key): key for key in msgspec.json.decode(raw[0], type=dict)}
+        fields = msgspec.structs.fields(kind)
+        respelt: Any = msgspec.defstruct(
+            kind.__name__,
+            [(each.name, each.type, msgspec.field(default=each.default)) for each in fields],
+            rename={each.name: spelt.get(simplified(each.name), each.name) for each in fields},
+            gc=False,
+        )
+        return msgspec.json.decode(sections[name], type=list[respelt], strict=False)
+    except msgspec.DecodeError as error:
+        reason = str(error).replace("`$", f"`{name}")
+        raise UserError(f"The {name} of {path} do not follow the COCO format: {reason}.") from error
+
+
+def _plain(image_id: int | float | str) -> str:
+    """One spelling for 7, 7.0 and "7"."""
+    return str(image_id).strip().removesuffix(".0")
+
+
+def _classes(categories: list[_Category], used: set[int], path: Path) -> dict[int, str]:
+    classes: dict[int, str] = {}
+    for category in categories:
+        # Roboflow lists the classes' common parent as one more class.
+        is_dummy = (category.id not in used and category.supercategory == "none") and any(
+            category.name in (other.supercategory, other.name)
+            for other in categories
+            if other is not category
+        )
+        name = tidy_name(str(category.name))
+        if not is_dummy and classes.setdefault(category.id, name) != name:
+            raise UserError(
+                f"In {path}, both {classes[category.id]} and {name} have the id {category.id}."
+            )
     if undeclared := used - classes.keys():
         raise UserError(
             f"{path} has boxes of category {min(undeclared)}, which is not among its categories."
         )
     return dict(sorted(classes.items()))
-
-
-def _find_image_folder(path: Path, names: list[str]) -> Path:
-    """Splits often reuse file names, so a folder of another split is never taken."""
-    split = path.stem.removeprefix("instances_")
-    near = path.resolve().parent, path.resolve().parent.parent
-    bases = [folder for base in near for folder in (base, base / "images") if folder.is_dir()]
-    children = [child for base in bases for child in sorted(base.iterdir()) if child.is_dir()]
-    own = split_of(path.name)
-    usual = [base / place for base in near for place in ("", "images", "data", "JPEGImages")]
-    choices = (
-        [near[0]],
-        [base / split for base in bases],
-        [child for child in children if split_of(child.name) == own != WHOLE],
-        *([folder] for folder in usual),
-        [child for child in children if own == WHOLE or split_of(child.name) == WHOLE],
-    )
-    for folders in choices:
-        fitting = {f for f in folders if any((f / name).is_file() for name in names[:10])}
-        if len(fitting) > 1:
-            raise UserError(
-                f"The images of {path} could be in {first_few(sorted(fitting))}. "
-                "Name their folder with --images."
-            )
-        if fitting:
-            return fitting.pop()
-    if not names:
-        return path.parent
-    raise UserError(
-        f"Cannot find the images of {path}, such as {names[0]}. "
-        f"Put them in {near[1] / split}, or name their folder with --images."
-    )

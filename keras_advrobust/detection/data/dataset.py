@@ -3,15 +3,15 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from keras_advrobust.detection.data.problems import Problem, tell, unreadable
 from keras_advrobust.detection.data.sources import ImageSource
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import FORMATS, decode_image
+from keras_advrobust.images import DAMAGED, decode_image, refusal_in
 from keras_advrobust.terminal import log, track
 
 
@@ -23,10 +23,15 @@ class LabelledImage:
     classes: np.ndarray  # int32 [N], indices into the set's classes
     crowd: np.ndarray  # bool [N]; left out of training, and neither hit nor miss in evaluation
     areas: np.ndarray  # float32 [N] in pixels, for COCO's size ranges
+    size: tuple[int, int] = (0, 0)  # the upright image's height and width
+    file_name: str = ""  # without its folder
+    fingerprint: str = ""  # the same for copies under any name, and seldom for others
 
     def keep(self, rows: np.ndarray) -> "LabelledImage":
         fields = self.boxes, self.classes, self.crowd, self.areas
-        return LabelledImage(self.name, self.key, *(field[rows] for field in fields))
+        boxes, classes, crowd, areas = (field[rows] for field in fields)
+        about = self.size, self.file_name, self.fingerprint
+        return LabelledImage(self.name, self.key, boxes, classes, crowd, areas, *about)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +40,7 @@ class DetectionSet:
     classes: dict[int, str]  # the data's own ids and names, in the order of the class indices
     images: list[LabelledImage]
     source: ImageSource
-    notes: tuple[str, ...] = ()  # what reading left out or changed
+    problems: tuple[Problem, ...] = ()  # what reading left out or changed
 
     def __len__(self) -> int:
         return len(self.images)
@@ -70,17 +75,20 @@ class DetectionSet:
                 f"{self.origin}: left out {lost} boxes of classes that the model does not have: "
                 f"{first_few(unknown, 10)}."
             )
+        if mapping.tolist() == list(range(len(mapping))):
+            return dataclasses.replace(self, classes=classes)
         renumbered = (dataclasses.replace(i, classes=mapping[i.classes]) for i in self.images)
         images = [image.keep(image.classes >= 0) for image in renumbered]
         return dataclasses.replace(self, classes=classes, images=images)
 
     def class_counts(self) -> dict[str, int]:
         """The boxes of each class that training would use."""
-        used = np.concatenate([image.classes[~image.crowd] for image in self.images])
-        counts = np.bincount(used, minlength=len(self.classes)).tolist()
+        classes = np.concatenate([image.classes for image in self.images])
+        crowd = np.concatenate([image.crowd for image in self.images])
+        counts = np.bincount(classes[~crowd], minlength=len(self.classes)).tolist()
         return dict(zip(self.classes.values(), counts, strict=True))
 
-    def check_images_decode(self) -> None:
+    def decoding_problems(self) -> list[Problem]:
         """Decodes every image, and names those that fail."""
 
         def decode(index: tf.Tensor, encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -88,12 +96,18 @@ class DetectionSet:
 
         decoded = self.source.read().map(decode, tf.data.AUTOTUNE).ignore_errors()
         good = {int(index) for index, _ in track(decoded, "Decoding images", len(self))}
-        bad = [image.name for index, image in enumerate(self.images) if index not in good]
+        bad = [index for index in range(len(self)) if index not in good]
+        reasons = dict.fromkeys(bad, DAMAGED)
         if bad:
-            raise UserError(
-                f"Cannot decode {first_few(bad)}: damaged, or not {FORMATS}. "
-                f"Replace each, or take it out of {self.origin}."
-            )
+            for position, encoded in self.source.subset(bad).read().ignore_errors():
+                try:
+                    decode_image(encoded)
+                except tf.errors.InvalidArgumentError as error:
+                    reasons[bad[int(position)]] = refusal_in(error) or DAMAGED
+        failures = collections.defaultdict(list)
+        for index, reason in reasons.items():
+            failures[reason].append(self.images[index].name)
+        return unreadable(self.origin, failures)
 
     @contextlib.contextmanager
     def naming_unreadable_images(self) -> Iterator[None]:
@@ -101,28 +115,12 @@ class DetectionSet:
         try:
             yield
         except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
-            self.check_images_decode()
+            tell(self.decoding_problems())
             raise
 
 
-def summarize(splits: dict[str, DetectionSet]) -> dict[str, Any]:
-    """Counts of what training would use, over all splits and for each."""
-    classes: collections.Counter[str] = collections.Counter()
-    for dataset in splits.values():
-        classes.update(dataset.class_counts())
-    images = [image for dataset in splits.values() for image in dataset.images]
-    return {
-        "images": len(images),
-        "boxes": classes.total(),
-        "crowd_boxes": sum(int(image.crowd.sum()) for image in images),
-        "empty_images": sum(bool(image.crowd.all()) for image in images),
-        "classes": dict(classes),
-        "splits": {
-            name: {"images": len(dataset), "boxes": sum(dataset.class_counts().values())}
-            for name, dataset in splits.items()
-        },
-        "problems": [note for dataset in splits.values() for note in dataset.notes],
-    }
+Readers = dict[str, Callable[[], DetectionSet]]
+"""A reader for each split. The images are not touched until one is called."""
 
 
 def _unnamed(classes: dict[int, str]) -> bool:

@@ -1,123 +1,121 @@
-"""Checks the labels that a reader found, and builds the data set from them."""
+"""Checks a reader's labels against their images, and builds the data set."""
 
 import collections
-import dataclasses
-import unicodedata
+import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
 
+from keras_advrobust.detection.data.box_checks import checked_boxes, upright_boxes
 from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
+from keras_advrobust.detection.data.problems import Problem, tell, unreadable
+from keras_advrobust.detection.data.raw_labels import Content, Label, RawImage, look_at
 from keras_advrobust.detection.data.sources import FileSource, ImageSource
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import FORMATS
-from keras_advrobust.input_keys import key_of
+from keras_advrobust.limits import MAX_BOXES_PER_IMAGE
 from keras_advrobust.terminal import track
 
-_DECODABLE = ("JPEG", "PNG", "BMP", "GIF", "WEBP")
+_MISSING = "is missing. Restore it, or name the images' folder with --images."
 
 
-class Label(NamedTuple):
-    box: tuple[float, float, float, float]  # (ymin, xmin, ymax, xmax) in pixels
-    class_id: int
-    crowd: bool = False
-    area: float = 0.0  # 0 stands for the box's own
-
-
-@dataclasses.dataclass(slots=True)
-class RawImage:
-    name: str  # the file's path, unless the image lies in a record
-    size: tuple[int, int]  # height and width as the labels state them, or zeros
-    labels: list[Label]
-    key: str = ""
-
-
-def tidy_name(name: str) -> str:
-    """One spelling for names that look alike: composed accents, and single plain spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
-
-
-def upright_size(image: BinaryIO, name: str) -> tuple[int, int]:
-    """An encoded image's height and width after its EXIF rotation, from its header alone."""
-    try:
-        with Image.open(image, formats=_DECODABLE) as opened:
-            is_jpeg = opened.format in ("JPEG", "MPO")
-            turned = is_jpeg and opened.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return opened.size if turned else opened.size[::-1]
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"Cannot read {name}: damaged, or not {FORMATS}. Replace it, or remove its labels."
-        ) from error
-
-
-def set_from_files(origin: str, classes: dict[int, str], images: list[RawImage]) -> DetectionSet:
-    """Builds a set of loose image files, each of which must exist and have its stated size."""
-    missing = [image.name for image in images if not Path(image.name).is_file()]
-    if missing:
-        raise UserError(
-            f"{len(missing)} of the {len(images)} images of {origin} are missing: "
-            f"{first_few(missing)}. Restore them, or name their folder with --images."
-        )
-    for image in track(images, "Checking images", len(images)):
-        path = Path(image.name)
-        with path.open("rb") as content:
-            size, image.key = upright_size(content, image.name), key_of(path.name, content)
-        if all(image.size) and image.size != size:
-            raise UserError(
-                f"{image.name} is {size[1]}×{size[0]} pixels, but {origin} says "
-                f"{image.size[1]}×{image.size[0]}, so its boxes may not fit it. If the image was "
-                "resized or rotated after labelling, restore it; if not, correct the stated size."
-            )
-        image.size = size
-    return build_set(origin, classes, images, FileSource([image.name for image in images]))
+def set_from_files(
+    origin: str, classes: dict[int, str], images: list[RawImage], problems: Sequence[Problem] = ()
+) -> DetectionSet:
+    """Builds a set of loose image files."""
+    contents = [
+        _look_at_file(image.name) for image in track(images, "Checking images", len(images))
+    ]
+    source = FileSource([image.name for image in images])
+    return build_set(origin, classes, images, contents, source, problems)
 
 
 def build_set(
-    origin: str, classes: dict[int, str], images: Sequence[RawImage], source: ImageSource
+    origin: str,
+    classes: dict[int, str],
+    images: Sequence[RawImage],
+    contents: Sequence[Content | str],
+    source: ImageSource,
+    problems: Sequence[Problem] = (),
 ) -> DetectionSet:
-    """Clips boxes to their images and drops the empty ones, with a note for each kind."""
+    """The usable images and boxes, with a problem for each kind of the others.
+
+    `contents` has what each image holds, or the reason why it cannot be read.
+    """
     if not images:
         raise UserError(f"{origin} lists no images.")
-    repeated = [name for name, count in collections.Counter(classes.values()).items() if count > 1]
-    if repeated:
-        raise UserError(f"In {origin}, several class ids share the name {first_few(repeated)}.")
-    index_of = {class_id: index for index, class_id in enumerate(classes)}
+    failures = collections.defaultdict(list)
+    readable = {}
+    for index, (image, content) in enumerate(zip(images, contents, strict=True)):
+        if len(image.labels) > MAX_BOXES_PER_IMAGE:
+            raise UserError(
+                f"{origin} gives {image.name} {len(image.labels):,} boxes, and the limit is "
+                f"{MAX_BOXES_PER_IMAGE:,}. Cut the image into tiles."
+            )
+        if isinstance(content, str):
+            failures[content].append(image.name)
+        else:
+            readable[index] = content
+    found = [*problems, *unreadable(origin, failures), *_class_name_problems(origin, classes)]
+    if not readable:
+        tell(found)
+    if deep := [images[i].name for i, each in readable.items() if each.header.has_sixteen_bits]:
+        found.append(Problem(f"{origin}: only the top 8 bits of 16 are read from", deep))
+    kept = [images[index] for index in readable]
+    labelled = _labelled_images(origin, classes, kept, list(readable.values()), found)
+    return DetectionSet(origin, classes, labelled, source.subset(list(readable)), tuple(found))
+
+
+def _labelled_images(
+    origin: str,
+    classes: dict[int, str],
+    images: Sequence[RawImage],
+    contents: Sequence[Content],
+    problems: list[Problem],
+) -> list[LabelledImage]:
+    headers = [content.header for content in contents]
     owners = np.repeat(np.arange(len(images)), [len(image.labels) for image in images])
-    labels = [label for image in images for label in image.labels]
+    stated = upright_boxes(origin, images, headers, owners, problems)
+    sizes = np.array([header.size for header in headers], np.float32)[owners]
+    names = np.array([image.name for image in images], object)[owners]
+    boxes, usable = checked_boxes(origin, stated, sizes, names, problems)
 
-    def names(rows: np.ndarray) -> str:
-        return first_few([Path(images[owner].name).name for owner in np.unique(owners[rows])])
-
-    stated = np.array([label.box for label in labels], np.float32).reshape(-1, 4)
-    if (rows := np.nonzero(~np.isfinite(stated))[0]).size:
-        raise UserError(f"{origin}: a box is not a number in {names(rows)}.")
-    if len(stated) and stated.max() <= 1.01:
-        raise UserError(f"The boxes of {origin} all lie within 0 to 1, but must be in pixels.")
-    sizes = np.array([image.size for image in images], np.float32)[owners]
-    boxes = stated.clip(0, np.tile(sizes, 2))
-    sides = boxes[:, 2:] - boxes[:, :2]
-    empty = (sides <= 0).any(1)
-    overrun = (np.abs(boxes - stated) > 1).any(1) & ~empty
-    notes = tuple(
-        f"{origin}: {action.format(np.count_nonzero(rows))}, in {names(rows)}."
-        for rows, action in [
-            (empty, "left out {} boxes with no area inside the image"),
-            (overrun, "clipped {} boxes that overrun the image"),
-        ]
-        if rows.any()
-    )
-
+    labels: list[Label] = [label for image in images for label in image.labels]
+    index_of = {key: index for index, entry in enumerate(classes.items()) for key in entry}
     areas = np.array([label.area for label in labels], np.float32)
     columns = (
-        boxes,
-        np.array([index_of[label.class_id] for label in labels], np.int32),
-        np.array([label.crowd for label in labels], bool),
-        np.where(areas > 0, areas, sides.prod(1)),
+        boxes[usable],
+        np.array([index_of[label.category] for label in labels], np.int32)[usable],
+        np.array([label.crowd for label in labels], bool)[usable],
+        np.where(areas > 0, areas, (boxes[:, 2:] - boxes[:, :2]).prod(1))[usable],
     )
-    starts = np.searchsorted(owners[~empty], np.arange(1, len(images)))
-    per_image = zip(images, *(np.split(column[~empty], starts) for column in columns), strict=True)
-    labelled = [LabelledImage(image.name, image.key, *fields) for image, *fields in per_image]
-    return DetectionSet(origin, classes, labelled, source, notes)
+    ends = np.searchsorted(owners[usable], np.arange(len(images) + 1)).tolist()
+    labelled = []
+    for image, content, rows in zip(images, contents, map(slice, ends, ends[1:]), strict=True):
+        boxes, indices, crowd, areas = (column[rows] for column in columns)
+        about = content.header.size, content.file_name, content.fingerprint
+        labelled.append(
+            LabelledImage(image.name, content.key, boxes, indices, crowd, areas, *about)
+        )
+    return labelled
+
+
+def _look_at_file(path: str) -> Content | str:
+    try:
+        with open(path, "rb") as encoded:  # noqa: PTH123 (pathlib is slow for so many)
+            return look_at(os.path.basename(path), encoded)  # noqa: PTH119
+    except UserError as error:
+        return str(error)
+    except PermissionError:
+        return "may not be opened. Check its permissions."
+    except (OSError, ValueError):
+        return _MISSING
+
+
+def _class_name_problems(origin: str, classes: dict[int, str]) -> list[Problem]:
+    if repeated := [name for name, n in collections.Counter(classes.values()).items() if n > 1]:
+        raise UserError(f"In {origin}, several class ids share the name {first_few(repeated)}.")
+    spellings = collections.Counter(name.casefold() for name in classes.values())
+    # They are not merged: in a set of letters or chess pieces, K is not k.
+    alike = sorted((n for n in classes.values() if spellings[n.casefold()] > 1), key=str.casefold)
+    text = f"{origin}: classes that differ only in letter case are kept apart"
+    return [Problem(text, alike, "If they are one class, spell it one way.")] if alike else []

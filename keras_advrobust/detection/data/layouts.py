@@ -1,86 +1,86 @@
 """Works out the format and the splits of whatever `--data` names."""
 
-import collections
+import atexit
 import functools
-import glob
-import re
-from collections.abc import Callable, Iterable
+import shutil
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from keras_advrobust.detection.data.coco import read_coco
-from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.split_names import SPLIT_WORDS, WHOLE, split_of
-from keras_advrobust.detection.data.tfrecord import read_tfrecords
-from keras_advrobust.detection.data.voc import list_annotations, read_voc
+from keras_advrobust import archives
+from keras_advrobust.detection.data import record_files, yolo_config
+from keras_advrobust.detection.data.box_table import is_box_table, table_splits
+from keras_advrobust.detection.data.coco import may_be_coco, read_coco
+from keras_advrobust.detection.data.cvat import cvat_splits
+from keras_advrobust.detection.data.dataset import DetectionSet, Readers
+from keras_advrobust.detection.data.folders import files_in, subfolder, subfolders
+from keras_advrobust.detection.data.tfrecord import record_splits
+from keras_advrobust.detection.data.voc import holds_voc, voc_splits
+from keras_advrobust.detection.data.xml_files import root_tag
+from keras_advrobust.detection.data.yolo import read_yolo
+from keras_advrobust.detection.data.yolo_folders import YoloSet
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.path_finder import is_remote
+from keras_advrobust.split_names import WHOLE, by_split, label_files_by_split, split_of
 
-Readers = dict[str, Callable[[], DetectionSet]]
+LABEL_FORMATS = "COCO JSON, Pascal VOC, YOLO, CVAT XML, CSV or TFRecords"
+_TABLE_SUFFIXES = (".csv", ".tsv")
 
-_RECORD_NAME = re.compile(r"\.(tfrecords?|tfrec|record)(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
 
-
-def find_splits(path: Path, images: Path | None = None) -> Readers:
-    """A reader for each split at `path`. Nothing is read until one is called."""
-    if images is not None and not images.is_dir():
-        raise UserError(f"The image folder {images} does not exist.")
-    if path.is_dir():
-        readers = _in_folder(path, images)
-    elif path.is_file():
-        readers = _in_file(path, images)
-    else:
-        shards = sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (the pattern is absolute)
-        if not shards:
-            raise UserError(f"The data {path} does not exist.")
-        readers = {split_of(path.name): functools.partial(read_tfrecords, shards)}
+def find_splits(data: Path | str, images: Path | None = None) -> Readers:
+    """A reader for each split at `data`, which may be a bucket's path if it holds TFRecords."""
+    if images is not None and not Path(images).is_dir():
+        raise UserError(f"The image folder {images} does not exist on this computer.")
+    path = Path(str(data)).expanduser()
+    if is_remote(data) or not path.exists():
+        return record_splits(*record_files.find_shards(str(data)))
+    if archives.is_archive(path):
+        path = _unpacked(path)
+    readers = _in_folder(path, images) if path.is_dir() else _in_file(path, images)
     if not readers:
-        raise UserError(
-            f"Found no labels in {path}. Give a COCO JSON file, a Pascal VOC folder, TFRecords, "
-            "or a folder that holds them."
-        )
+        raise UserError(f"Found no labels in {data}. Give {LABEL_FORMATS}, or their folder.")
     return readers
 
 
-def has_labels(path: Path) -> bool:
-    """Whether `path` is for `find_splits` to read, or to explain."""
+def has_labels(data: Path | str) -> bool:
+    """Whether `data` is for `find_splits` to read, or to explain."""
+    path = Path(str(data))
     if path.is_dir():
         return bool(_in_folder(path, None))
-    return not path.is_file() or bool(_in_file(path, None))
+    if path.is_file() and path.suffix.lower() in (*_TABLE_SUFFIXES, ".txt"):
+        return is_box_table(path)
+    return True
 
 
 def _in_file(path: Path, images: Path | None) -> Readers:
-    if path.suffix.lower() == ".json":
+    suffix = path.suffix.lower()
+    if suffix == ".json":
         return {split_of(path.name): functools.partial(read_coco, path, images)}
-    if _RECORD_NAME.search(path.name):
-        return {split_of(path.name): functools.partial(read_tfrecords, [path])}
-    return {}
+    if suffix == ".xml":
+        return cvat_splits(path, images)
+    if suffix in (*_TABLE_SUFFIXES, ".txt"):
+        return table_splits(path, images)
+    if suffix in yolo_config.CONFIG_SUFFIXES:
+        return _yolo_splits(yolo_config.read_config(path), images)
+    return record_splits([str(path)]) if record_files.is_record_name(path.name) else {}
 
 
 def _in_folder(folder: Path, images: Path | None) -> Readers:
-    annotations = _child(folder, "annotations") or folder
-    files = [
-        path
-        for place in dict.fromkeys([annotations, folder])
-        for path in sorted(place.iterdir())
-        if path.is_file() and not path.name.startswith(".")
-    ]
-    if annotations == folder and (readers := _in_split_folders(folder, images)):
+    if config := yolo_config.find_config(folder):
+        return _in_file(config, images)
+    annotations = subfolder(folder, "annotations")
+    if annotations and (readers := _in_folder(annotations, images)):
         return readers
-    if list_annotations(annotations):
-        return _voc_splits(folder, annotations, images)
-    documents = [path for path in files if path.suffix.lower() == ".json"]
-    # COCO's own folder also holds captions and keypoints.
-    documents = [path for path in documents if path.name.startswith("instances")] or documents
-    records = [path for path in files if _RECORD_NAME.search(path.name)]
-    if records:
-        groups = _label_files_by_split(records).items()
-        return {split: functools.partial(read_tfrecords, shards) for split, shards in groups}
-    groups = _label_files_by_split(documents).items()
-    return {split: functools.partial(_read_only_one, paths, images) for split, paths in groups}
+    finders: list[Callable[[Path, Path | None], Readers]]
+    finders = [_in_split_folders, _in_label_files, _in_other_folders]
+    return next(filter(None, (find(folder, images) for find in finders)), {})
 
 
 def _in_split_folders(folder: Path, images: Path | None) -> Readers:
     readers: Readers = {}
-    for split, children in _child_splits(folder).items():
+    for split, children in by_split(subfolders(folder)).items():
+        if split == WHOLE:
+            continue
         found = [reader for child in children for reader in _in_folder(child, images).values()]
         if len(found) > 1:
             raise UserError(f"{folder} holds several {split} sets. Give one, or rename the rest.")
@@ -89,46 +89,59 @@ def _in_split_folders(folder: Path, images: Path | None) -> Readers:
     return readers
 
 
-def _voc_splits(folder: Path, annotations: Path, images: Path | None) -> Readers:
-    root = folder.resolve().parent if folder.name.lower() == "annotations" else folder
-    image_folder = images or _child(root, "jpegimages") or _child(root, "images") or folder
-    image_sets = _child(root, "imagesets")
-    lists = sorted((_child(image_sets, "main") or image_sets).iterdir()) if image_sets else []
-    read = functools.partial(read_voc, annotations, image_folder)
-    return {
-        SPLIT_WORDS[path.stem.lower()]: functools.partial(read, path)
-        for path in lists
-        if path.stem.lower() in SPLIT_WORDS and path.stat().st_size
-    } or {WHOLE: read}
+def _in_label_files(folder: Path, images: Path | None) -> Readers:
+    if holds_voc(folder):
+        return voc_splits(folder, images)
+    if shards := record_files.shards_in(str(folder)):
+        return record_splits(shards, is_whole_folder=True)
+    documents = [path for path in files_in(folder, ".json") if may_be_coco(path)]
+    files = (
+        # COCO's own folder also holds captions and keypoints.
+        [path for path in documents if path.name.startswith("instances")]
+        or documents
+        or [path for path in files_in(folder, ".xml") if root_tag(path) == "annotations"]
+        or [path for path in files_in(folder, *_TABLE_SUFFIXES) if is_box_table(path)]
+    )
+    if len(files) == 1:
+        return _in_file(files[0], images)
+    groups = label_files_by_split(files)
+    return {split: _only_reader(paths, images) for split, paths in groups.items()}
 
 
-def _read_only_one(paths: list[Path], images: Path | None) -> DetectionSet:
-    if len(paths) > 1:
-        raise UserError(f"Several files could be meant: {first_few(paths)}. Give one of them.")
-    return read_coco(paths[0], images)
+def _in_other_folders(folder: Path, images: Path | None) -> Readers:
+    if yolo := yolo_config.plain_yolo_set(folder):
+        return _yolo_splits(yolo, images)
+    children = subfolders(folder)
+    with_xml = [child for child in children if holds_voc(child)]
+    if len(with_xml) > 1:
+        raise UserError(f"Several folders could be meant: {first_few(with_xml)}. Give one of them.")
+    if with_xml:
+        return voc_splits(with_xml[0], images)
+    # An archive's only folder, or images/train with the labels beside the images.
+    inner = children[0] if len(children) == 1 else subfolder(folder, "images")
+    return _in_folder(inner, images) if inner and inner.resolve() != folder.resolve() else {}
 
 
-def _by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    groups = collections.defaultdict(list)
-    for path in paths:
-        groups[split_of(path.name)].append(path)
-    return dict(groups)
+def _yolo_splits(yolo: YoloSet, images: Path | None) -> Readers:
+    return {split: functools.partial(read_yolo, yolo, split, images) for split in yolo.splits}
 
 
-def _label_files_by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """Beside files that name a split, those that name none are for training, unless others are."""
-    groups = _by_split(paths)
-    if len(groups) > 1 and WHOLE in groups:
-        groups.setdefault("train", groups.pop(WHOLE))
-    return groups
+def _only_reader(paths: list[Path], images: Path | None) -> Callable[[], DetectionSet]:
+    def read() -> DetectionSet:
+        readers = [reader for path in paths for reader in _in_file(path, images).values()]
+        if len(readers) != 1:
+            raise UserError(f"Several sets could be meant by {first_few(paths)}. Give one file.")
+        return readers[0]()
+
+    return read
 
 
-def _child_splits(folder: Path) -> dict[str, list[Path]]:
-    groups = _by_split(child for child in sorted(folder.iterdir()) if child.is_dir())
-    return {split: children for split, children in groups.items() if split != WHOLE}
-
-
-def _child(folder: Path, name: str) -> Path | None:
-    """The subfolder of that name in any letter case."""
-    matches = (child for child in folder.iterdir() if child.name.lower() == name and child.is_dir())
-    return next(matches, None)
+def _unpacked(archive: Path) -> Path:
+    """A folder that lasts as long as the process."""
+    scratch = tempfile.mkdtemp(prefix="keras-advrobust-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    # Deep enough that the search for images nearby never reaches other temporary folders.
+    folder = Path(scratch, "unpacked", "from", archive.name)
+    folder.mkdir(parents=True)
+    archives.unpack(archive, folder)
+    return folder

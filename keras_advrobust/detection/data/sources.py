@@ -1,6 +1,8 @@
 """Where a data set's encoded images come from: loose files or TFRecords."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -26,13 +28,18 @@ class FileSource:
     paths: Sequence[str]
 
     def read(self, seed: tf.Tensor | None = None, skip: int | tf.Tensor = 0) -> tf.data.Dataset:
-        paths = tf.constant(self.paths)
+        paths = tf.constant(self._encoded_paths)
         return tf.data.Dataset.from_tensor_slices(_order(len(self.paths), seed)[skip:]).map(
             lambda index: (index, tf.io.read_file(paths[index])), tf.data.AUTOTUNE
         )
 
     def subset(self, indices: Sequence[int]) -> "FileSource":
         return FileSource([self.paths[index] for index in indices])
+
+    @functools.cached_property
+    def _encoded_paths(self) -> np.ndarray:
+        """An array, which TensorFlow converts far faster than a list. A name need not be UTF-8."""
+        return np.array([os.fsencode(path) for path in self.paths], object)
 
 
 @dataclasses.dataclass(frozen=True)

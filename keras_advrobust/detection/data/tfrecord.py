@@ -1,70 +1,98 @@
 """Reads TFRecords with the keys of the TensorFlow Object Detection API and the Model Garden."""
 
+import functools
 import io
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import PurePath
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.labels import (
+from keras_advrobust.detection.data.dataset import DetectionSet, Readers
+from keras_advrobust.detection.data.labels import build_set
+from keras_advrobust.detection.data.raw_labels import (
+    LARGEST_FRACTION,
+    Content,
     Label,
     RawImage,
-    build_set,
+    look_at,
     tidy_name,
-    upright_size,
 )
+from keras_advrobust.detection.data.record_files import explaining_file_errors, missing_shards
 from keras_advrobust.detection.data.sources import RecordSource
 from keras_advrobust.errors import UserError
-from keras_advrobust.input_keys import key_of
+from keras_advrobust.split_names import label_files_by_split
 from keras_advrobust.terminal import track
 
+CORNERS = ("ymin", "xmin", "ymax", "xmax")
 
-def read_tfrecords(shards: Sequence[Path]) -> DetectionSet:
+
+def record_splits(shards: Sequence[str], is_whole_folder: bool = False) -> Readers:
+    """Shards that the user did not pick one by one must be complete."""
+    groups = label_files_by_split(shards).items()
+    return {split: functools.partial(_read, group, is_whole_folder) for split, group in groups}
+
+
+def _read(shards: Sequence[str], must_be_complete: bool) -> DetectionSet:
     """Goes through the records once for their labels; the images are streamed again later."""
-    origin = str(shards[0]) + (f" and {len(shards) - 1} more shards" if len(shards) > 1 else "")
-    compression = "GZIP" if shards[0].suffix == ".gz" else ""
+    origin = shards[0] + (f" and {len(shards) - 1} more shards" if len(shards) > 1 else "")
+    if must_be_complete and (count := missing_shards(shards)):
+        raise UserError(
+            f"{count} shards are missing beside {origin}. Copy or write them again, or give a "
+            "pattern to read only these."
+        )
+    compression = "GZIP" if shards[0].lower().endswith(".gz") else ""
     images: list[RawImage] = []
+    contents, starts = [], []
     classes: dict[int, str] = {}
-    starts = []
     for shard in track(shards, "Reading records", len(shards)):
         starts.append(len(images))
         for number, example in enumerate(_examples(shard, compression), start=1):
-            images.append(_read_example(example, f"record {number} of {shard.name}", classes))
-    source = RecordSource(
-        [str(shard) for shard in shards], compression, np.array(starts), np.arange(len(images))
-    )
-    return build_set(origin, dict(sorted(classes.items())), images, source)
+            place = f"record {number} of {PurePath(shard).name}"
+            image, content = _read_example(example, place, classes)
+            images.append(image)
+            contents.append(content)
+    source = RecordSource(shards, compression, np.array(starts), np.arange(len(images)))
+    return build_set(origin, dict(sorted(classes.items())), images, contents, source)
 
 
-def _examples(shard: Path, compression: str) -> Iterator[tf.train.Example]:
-    try:
-        for records in tf.data.TFRecordDataset(str(shard), compression).batch(64):
-            yield from map(tf.train.Example.FromString, records.numpy())
-    except (tf.errors.DataLossError, DecodeError) as error:
-        raise UserError(f"{shard} is damaged, or is not a TFRecord of examples.") from error
+def _examples(shard: str, compression: str) -> Iterator[tf.train.Example]:
+    with explaining_file_errors(shard):
+        try:
+            for records in tf.data.TFRecordDataset(shard, compression).batch(64):
+                yield from map(tf.train.Example.FromString, records.numpy())
+        except (tf.errors.DataLossError, DecodeError) as error:
+            raise UserError(f"{shard} is damaged, or is not a TFRecord of examples.") from error
 
 
-def _read_example(example: tf.train.Example, place: str, classes: dict[int, str]) -> RawImage:
-    def values(key: str) -> list:
+def _read_example(
+    example: tf.train.Example, place: str, classes: dict[int, str]
+) -> tuple[RawImage, Content | str]:
+    """The labels, and what the image holds or why it cannot be read. Adds to `classes`."""
+
+    def values(key: str, *kinds: str) -> list:
         feature = example.features.feature[f"image/{key}"]
         kind = feature.WhichOneof("kind")
-        return list(getattr(feature, kind).value) if kind else []
+        found = list(getattr(feature, kind).value) if kind else []
+        if found and kind not in (kinds or ("int64_list", "float_list")):
+            raise UserError(f"In {place}, image/{key} must not be of the type {kind}.")
+        return found
 
     def texts(key: str) -> list[str]:
-        return [value.decode(errors="replace") for value in values(key)]
+        return [value.decode(errors="replace") for value in values(key, "bytes_list")]
 
     file_name = "".join(texts("filename"))
     name = f"{file_name} in {place}" if file_name else place
-    encoded = b"".join(values("encoded"))
+    encoded = b"".join(values("encoded", "bytes_list"))
     if not encoded:
-        raise UserError(f"{name} holds no image. Write the records again, with image/encoded.")
-    height, width = upright_size(io.BytesIO(encoded), name)
+        raise UserError(
+            f"{name} holds no image. Write the records again with image/encoded, or give the "
+            "labels in another format."
+        )
 
-    ids = values("object/class/label")
-    corners = [values(f"object/bbox/{key}") for key in ("ymin", "xmin", "ymax", "xmax")]
+    ids = values("object/class/label", "int64_list")
+    corners = [values(f"object/bbox/{key}") for key in CORNERS]
     names = [tidy_name(text) for text in texts("object/class/text") or map(str, ids)]
     crowd = values("object/is_crowd") or [0] * len(ids)
     areas = values("object/area") or [0.0] * len(ids)
@@ -73,7 +101,7 @@ def _read_example(example: tf.train.Example, place: str, classes: dict[int, str]
             f"{name} has {len(corners[0])} boxes and {len(ids)} class labels. Each list under "
             "image/object needs one entry for each box."
         )
-    if ids and np.max(corners) > 2:
+    if ids and np.max(corners) > LARGEST_FRACTION:
         raise UserError(f"The boxes of {name} are in pixels, but records hold fractions of 1.")
     for class_id, class_name in zip(ids, names, strict=True):
         if classes.setdefault(class_id, class_name) != class_name:
@@ -82,14 +110,13 @@ def _read_example(example: tf.train.Example, place: str, classes: dict[int, str]
             )
     labels = [
         # Some writers store the area as a fraction of the image.
-        Label(
-            (top * height, left * width, bottom * height, right * width),
-            class_id,
-            bool(is_crowd),
-            area if area > 1 else 0.0,
-        )
+        Label((top, left, bottom, right), class_id, bool(is_crowd), area if area > 1 else 0.0)
         for top, left, bottom, right, class_id, is_crowd, area in zip(
             *corners, ids, crowd, areas, strict=True
         )
     ]
-    return RawImage(name, (height, width), labels, key_of(file_name, io.BytesIO(encoded)))
+    image = RawImage(name, (sum(values("height")), sum(values("width"))), labels, in_fractions=True)
+    try:
+        return image, look_at(file_name, io.BytesIO(encoded))
+    except UserError as error:
+        return image, str(error)

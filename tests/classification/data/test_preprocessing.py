@@ -127,7 +127,7 @@ def test_a_damaged_image_is_named(tmp_path, name, content):
 def test_a_tiff_stack_is_refused(tmp_path):
     more = [Image.fromarray(writers.texture(1))]
     path = writers.write_image(tmp_path / "a.tif", writers.texture(0), append_images=more)
-    with pytest.raises(UserError, match="2 pages"):
+    with pytest.raises(UserError, match="several pages"):
         load_input(path, NATIVE)
 
 

@@ -1,30 +1,51 @@
+import json
 import tempfile
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
-from keras_advrobust.detection.data.splits import check_data, open_for_evaluation
+from keras_advrobust.detection.data.inspection import Inspection
+from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.errors import UserError
-from tests.detection.data.writers import NAMES, make_scenes, write_coco, write_records, write_voc
+from tests.detection.data import writers
+from tests.detection.data.writers import (
+    NAMES,
+    WRITERS,
+    assert_holds,
+    make_scenes,
+    write_coco,
+    write_records,
+    write_voc,
+)
 
 
-@pytest.mark.parametrize("write", [write_coco, write_voc, write_records])
-@settings(max_examples=8)
+def check_data(path):
+    return Inspection.of(path).summary()
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@settings(max_examples=6)
 @given(st.integers(0, 1000), st.lists(st.integers(0, 130), min_size=2, max_size=4))
 def test_each_format_gives_back_what_was_written(write, seed, counts):
     scenes = make_scenes(seed, counts)
     with tempfile.TemporaryDirectory() as folder:
         dataset = open_for_evaluation(write(Path(folder), scenes))
         assert [data for _, data in dataset.source.read()] == [scene[1] for scene in scenes]
-    names = list(dataset.classes.values())
-    for image, (*_, objects) in zip(dataset.images, scenes, strict=True):
-        assert [names[index] for index in image.classes] == [NAMES[key] for key, _ in objects]
-        expected = np.reshape([box for _, box in objects], (-1, 4))
-        np.testing.assert_allclose(image.boxes, expected, atol=1e-3)
+    assert_holds(dataset, scenes)
+
+
+@pytest.mark.parametrize("write", [write for write in WRITERS if write is not write_records])
+def test_names_are_found_in_any_letter_case_and_form_of_accent(write, tmp_path):
+    scenes = [(f"Été v1.{name}", *rest) for name, *rest in make_scenes()]
+    data = write(tmp_path, scenes)
+    renamed = {s[0]: unicodedata.normalize("NFD", s[0]).replace(".jpg", ".JPG") for s in scenes}
+    for path in list(tmp_path.rglob("*.jpg")):
+        path.rename(path.with_name(renamed[path.name]))
+    assert_holds(open_for_evaluation(data), [(renamed[name], *rest) for name, *rest in scenes])
 
 
 @pytest.mark.parametrize("write", [write_coco, write_records])
@@ -34,14 +55,16 @@ def test_class_ids_stay_the_datas_own(write, tmp_path):
 
 def test_crowd_empty_and_overrunning_boxes_are_counted(tmp_path):
     def edit(document):
-        first, second, third, *_ = document["annotations"]
+        first, second, third, fourth, *_ = document["annotations"]
         first["iscrowd"] = 1
         second["bbox"][2] = 0
         third["bbox"][2] = 500
+        fourth["bbox"] = [0.1, 0.1, 0.5, 0.5]
 
     summary = check_data(write_coco(tmp_path, make_scenes(), edit))
-    assert (summary["boxes"], summary["crowd_boxes"], summary["empty_images"]) == (131, 1, 2)
-    left_out, clipped = summary["problems"]
+    assert (summary["boxes"], summary["crowd_boxes"], summary["empty_images"]) == (130, 1, 2)
+    left_out, fractional, clipped = summary["problems"]
+    assert "1 boxes that are in fractions" in fractional
     assert "no area" in left_out
     assert "image 0.jpg" in left_out
     assert "image 2.jpg" in clipped
@@ -52,13 +75,20 @@ def test_crowd_empty_and_overrunning_boxes_are_counted(tmp_path):
     [
         (lambda d: d["annotations"][0].update(category_id=99), "category 99"),
         (lambda d: d["annotations"][0].update(image_id=5), "image 5"),
-        (lambda d: d["annotations"][0].pop("bbox"), "lacks the key 'bbox'"),
-        (lambda d: d["annotations"][0].update(bbox=[1, 2, float("nan"), 4]), "not a number"),
+        (
+            lambda d: d["annotations"][0].pop("bbox"),
+            r"missing required field `bbox` - at `annotations\[0\]",
+        ),
+        (lambda d: d["annotations"][0].update(bbox=[1, 2, float("nan"), 4]), "not valid JSON.*NaN"),
         (lambda d: [a.update(bbox=[0.1, 0.1, 0.5, 0.5]) for a in d["annotations"]], "in pixels"),
-        (lambda d: d["images"][3].update(file_name="gone.jpg"), r"missing: .*gone\.jpg"),
-        (lambda d: d["images"][0].update(width=999), r"image 0\.jpg is .* says 999"),
+        (lambda d: d["images"][3].update(file_name="gone.jpg"), r"gone\.jpg. Each is missing"),
+        (lambda d: d["images"][0].update(width=999), r"image 0\.jpg is .*, not 999"),
         (lambda d: d["images"][1].update(id=2**40), "must be unique"),
         (lambda d: d["categories"][1].update(name="ant"), "share the name ant"),
+        (lambda d: d["categories"][1].update(id=0), "both ant and bee have the id 0"),
+        (lambda d: [a["bbox"].__setitem__(0, 500) for a in d["annotations"]], "no area inside"),
+        (lambda d: [a.update(bbox=[40, 40, 70, 70]) for a in d["annotations"]], "give a corner"),
+        (lambda d: d["images"][1].update(file_name="old/image 0.jpg"), "both image 0.jpg and old"),
         (lambda d: d.pop("images"), "not a COCO annotation file"),
     ],
 )
@@ -71,6 +101,10 @@ def test_faulty_coco_is_explained(edit, message, tmp_path):
     ("edit", "message"),
     [
         (lambda f: f["image/object/class/label"].int64_list.value.append(0), "2 boxes and 3"),
+        (
+            lambda f: f["image/object/bbox/xmax"].float_list.value.__setitem__(slice(2), [9, 9]),
+            "in pixels",
+        ),
         (lambda f: f["image/encoded"].Clear(), "holds no image"),
     ],
 )
@@ -79,23 +113,77 @@ def test_faulty_records_are_named(edit, message, tmp_path):
         open_for_evaluation(write_records(tmp_path, make_scenes(), edit))
 
 
-def test_boxes_lie_on_the_upright_photo(tmp_path):
-    scenes = make_scenes()
-    path = write_coco(tmp_path, scenes)
-    name, _, height, width, objects = scenes[0]
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (height, width)).save(tmp_path / name, exif=exif)
-    assert open_for_evaluation(path).images[0].boxes.tolist() == [box for _, box in objects]
+def test_a_record_may_have_a_file_name_as_its_source_id(tmp_path):
+    def edit(features):
+        features["image/source_id"].bytes_list.value.append(b"IMG_1.jpg")
+
+    assert_holds(open_for_evaluation(write_records(tmp_path, make_scenes(), edit)), make_scenes())
 
 
-@pytest.mark.parametrize("kept", [10, -20])
-def test_a_damaged_image_is_named(kept, tmp_path):
-    write_voc(tmp_path, make_scenes())
-    path = tmp_path / "JPEGImages/image 2.jpg"
-    path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(UserError, match=r"image 2\.jpg: damaged"):
-        check_data(tmp_path)
+@settings(max_examples=12)
+@given(
+    top=st.sampled_from(["", "\ufeff", "\n"]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+    case=st.sampled_from([str, str.upper, lambda key: key.title().replace("_", "")]),
+    number=st.sampled_from([int, str, float]),
+    folder=st.sampled_from(["", "C:\\My data\\", "../../media/upload/1/"]),
+)
+def test_json_saved_in_any_way_gives_the_same_set(top, newline, case, number, folder):
+    def respelt(value):
+        if isinstance(value, dict):
+            return {case(key): respelt(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [respelt(item) for item in value]
+        if isinstance(value, str):
+            return folder + value if value.endswith(".jpg") else value
+        return number(value)
+
+    scenes = make_scenes(counts=[3, 0])
+    with tempfile.TemporaryDirectory() as scratch:
+        path = write_coco(Path(scratch), scenes)
+        text = json.dumps(respelt(json.loads(path.read_text())), indent=1, ensure_ascii=False)
+        path.write_text(top + text, "utf-8", newline=newline)
+        assert_holds(open_for_evaluation(path), scenes)
+
+
+@pytest.mark.parametrize("write", [write_voc, writers.write_cvat])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: f"\ufeff<?xml version='1.0'?>\r\n<!-- <a> -->{text}".encode(),
+        lambda text: f"\n<?xml version='1.0' encoding='latin-1'?>{text}".encode("latin-1"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("annotation", "Annotation").replace("xtl", "XTL").encode(),
+        lambda text: text.replace("</xm", ",0 </xm").replace("image 0", "D:\\a\\image 0").encode(),
+    ],
+)
+def test_xml_saved_in_any_way_gives_the_same_set(write, save, tmp_path):
+    scenes = make_scenes(counts=[3, 0])
+    for path in write(tmp_path, scenes).rglob("*.xml"):
+        path.write_bytes(save(path.read_text("utf-8")))
+    assert_holds(open_for_evaluation(tmp_path), scenes)
+
+
+def test_cvat_subsets_polygons_rotations_and_other_shapes(tmp_path):
+    scenes = make_scenes(counts=[0, 0])
+    for subset, scene in zip(["Train", "Validation"], scenes, strict=True):
+        writers.write_images(tmp_path / "images" / subset, [("a.jpg", scene[1])])
+    (tmp_path / "annotations.xml").write_text(
+        """<annotations>
+          <meta><project><labels><label><name>unused</name></label></labels></project></meta>
+          <image name="a.jpg" subset="Train">
+            <polygon label="ant" points="5,9;20,4;12,30"/>
+            <box label="ant" xtl="10" ytl="15" xbr="30" ybr="25" rotation="90"/>
+            <points label="ant" points="1,1"/>
+          </image>
+          <image name="a.jpg" subset="Validation"/>
+        </annotations>"""
+    )
+    train = open_for_evaluation(tmp_path, "train")
+    np.testing.assert_allclose(train.images[0].boxes, [[4, 5, 30, 20], [10, 15, 30, 25]], atol=1e-5)
+    assert train.classes == {1: "ant", 2: "unused"}
+    assert str(train.problems[0]).endswith("left out 1 <points> shapes: a.jpg.")
+    assert open_for_evaluation(tmp_path).images[0].size == scenes[1][2:4]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +192,8 @@ def test_a_damaged_image_is_named(kept, tmp_path):
         ("bccd", 364, 4886, 3),
         ("coco_val2017/annotations/instances_val2017.json", 50, 377, 80),
         ("coco_val2017/annotations/instances_minimal_keys.json", 80, 804, 80),
+        ("bccd/test.csv", 364, 4886, 3),
+        ("coco_yolo", 16, 69, 80),
         ("voc2012_100", 100, 273, 20),
         ("roboflow_chess", 6, 81, 13),
     ],
@@ -115,3 +205,26 @@ def test_real_sets(shared, path, images, boxes, classes):
         boxes,
         classes,
     )
+
+
+@pytest.mark.parametrize(
+    "form", ["coco_format_v1", "coco_format_v2", "cvat_format", "openimages_format", "yolo_format"]
+)
+def test_each_real_export_has_the_boxes_of_the_original(shared, form):
+    def boxes(dataset):
+        names = list(dataset.classes.values())
+        return sorted(
+            (image.file_name, names[index], *box.round().tolist(), *box.tolist())
+            for image in dataset.images
+            for index, box in zip(image.classes, image.boxes, strict=True)
+        )
+
+    root = shared / "data/detection/voc2012_100"
+    original, exported = (boxes(open_for_evaluation(p)) for p in (root, root / "exports" / form))
+    assert [row[:2] for row in exported] == [row[:2] for row in original]
+    np.testing.assert_allclose([r[6:] for r in exported], [r[6:] for r in original], atol=0.01)
+
+
+def test_the_real_record_without_images_says_so(shared):
+    with pytest.raises(UserError, match="holds no image"):
+        open_for_evaluation(shared / "data/detection/voc2012_100/exports/tfrecord_format")

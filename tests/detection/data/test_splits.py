@@ -6,6 +6,8 @@ import pytest
 from keras_advrobust.detection.data.splits import open_for_evaluation, open_for_training
 from keras_advrobust.errors import UserError
 from tests.detection.data.writers import (
+    WRITERS,
+    assert_holds,
     make_scenes,
     write_coco,
     write_images,
@@ -18,7 +20,7 @@ def names(dataset):
     return [Path(image.name).name for image in dataset.images]
 
 
-@pytest.mark.parametrize("write", [write_coco, write_records])
+@pytest.mark.parametrize("write", WRITERS)
 def test_split_folders_are_found_and_test_is_never_used_for_validation(write, tmp_path):
     for folder, count in ("train", 7), ("valid", 3), ("test", 2):
         write(tmp_path / folder, make_scenes(counts=[3] * count))
@@ -90,3 +92,45 @@ def test_classes_are_matched_by_name_not_by_id(tmp_path):
     with pytest.raises(UserError, match="matched by name"):
         dataset.with_classes({0: "cat", 3: "dog"})
     assert dataset.with_classes({3: "3", 7: "7"}).images[0].classes.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "data"),
+    [
+        ("", "", ""),
+        ("photos", "xml", ""),
+        ("photos", "xml", "xml"),
+        ("", "labels", ""),
+        ("images", "annotations/xmls", ""),
+        ("images/train", "images/train", ""),
+        ("images/train", "annotations/train", ""),
+        ("VOC2007/JPEGImages", "VOC2007/Annotations", ""),
+    ],
+)
+def test_labelimgs_xml_is_found_beside_the_images_or_apart(images, labels, data, tmp_path):
+    scenes, root = make_scenes(), tmp_path / "a/b/set"
+    written = write_voc(tmp_path / "written", scenes)
+    write_images(root / images, scenes)
+    shutil.copytree(written / "Annotations", root / labels, dirs_exist_ok=True)
+    assert_holds(open_for_evaluation(root / data), scenes)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_an_export_is_read_from_its_archive(kind, tmp_path):
+    write_voc(tmp_path / "packed/export", make_scenes())
+    archive = shutil.make_archive(tmp_path / "export", kind, tmp_path / "packed")
+    assert_holds(open_for_evaluation(Path(archive)), make_scenes())
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_copies_and_augmented_versions_are_held_out_together(is_copy, tmp_path):
+    photos = make_scenes(counts=[3] * 7)
+    versions = photos if is_copy else make_scenes(1, [3] * 7)
+    scenes = [
+        (f"{number}{'-' if is_copy else '.rf.'}{letter}.jpg", *scene[1:])
+        for letter, part in [("a", photos), ("b", versions)]
+        for number, scene in enumerate(part)
+    ]
+    _, validation = open_for_training(write_coco(tmp_path, scenes))
+    first, second = names(validation)
+    assert first[0] == second[0]

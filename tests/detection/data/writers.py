@@ -1,5 +1,6 @@
 """Writes the same small data set in each format."""
 
+import csv
 import io
 import json
 
@@ -84,3 +85,93 @@ def write_records(folder, scenes, edit=lambda features: None):
                 edit(features)
                 writer.write(example.SerializeToString())
     return folder
+
+
+def write_yolo_labels(folder, scenes):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, _, height, width, objects in scenes:
+        lines = [
+            f"{list(NAMES).index(key)} {(x + r) / 2 / width} {(y + b) / 2 / height} "
+            f"{(r - x) / width} {(b - y) / height}\n"
+            for key, (y, x, b, r) in objects
+        ]
+        (folder / name).with_suffix(".txt").write_text("".join(lines))
+
+
+def write_names(path):
+    path.write_text("\n".join(NAMES.values()), encoding="utf-8")
+
+
+def write_yolo(folder, scenes):
+    """As Label Studio exports it."""
+    write_images(folder / "images", scenes)
+    write_yolo_labels(folder / "labels", scenes)
+    write_names(folder / "classes.txt")
+    (folder / "notes.json").write_text('{"categories": [], "info": {}}')
+    return folder
+
+
+def write_cvat(folder, scenes):
+    write_images(folder / "images", scenes)
+    images = "".join(
+        f'<image name="{name}" width="{width}" height="{height}">'
+        + "".join(
+            f'<box label="{NAMES[key]}" xtl="{x}" ytl="{y}" xbr="{right}" ybr="{bottom}"/>'
+            for key, (y, x, bottom, right) in objects
+        )
+        + "</image>"
+        for name, _, height, width, objects in scenes
+    )
+    (folder / "annotations.xml").write_text(f"<annotations>{images}</annotations>", "utf-8")
+    return folder
+
+
+def table_rows(scenes, open_images=False):
+    """A header and a row for each box. An image with no box has a row with its name alone."""
+    rows = [["filename", "class", "xmin", "ymin", "xmax", "ymax"]]
+    if open_images:
+        rows = [["ImageID", "LabelName", "XMin", "YMin", "XMax", "YMax"]]
+    for name, _, height, width, objects in scenes:
+        name = name.removesuffix(".jpg") if open_images else name
+        scale = [width, height] * 2 if open_images else 1
+        boxes = [
+            [name, NAMES[key], *np.divide([x, y, right, bottom], scale).tolist()]
+            for key, (y, x, bottom, right) in objects
+        ]
+        rows += boxes or [[name, "", "", "", "", ""]]
+    return rows
+
+
+def write_table(folder, scenes, open_images=False):
+    write_images(folder / "images", scenes)
+    with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(table_rows(scenes, open_images))
+    return folder
+
+
+def write_open_images(folder, scenes):
+    return write_table(folder, scenes, open_images=True)
+
+
+WRITERS = (
+    write_coco,
+    write_voc,
+    write_records,
+    write_yolo,
+    write_cvat,
+    write_table,
+    write_open_images,
+)
+
+
+def assert_holds(dataset, scenes):
+    """The set has the scenes' images, classes and boxes, in any order of images."""
+    by_name = {image.file_name: image for image in dataset.images}
+    assert sorted(by_name) == sorted(scene[0] for scene in scenes)
+    names = list(dataset.classes.values())
+    for name, _, height, width, objects in scenes:
+        image = by_name[name]
+        assert image.size == (height, width)
+        assert [names[index] for index in image.classes] == [NAMES[key] for key, _ in objects]
+        expected = np.reshape([box for _, box in objects], (-1, 4))
+        np.testing.assert_allclose(image.boxes, expected, atol=1e-3)

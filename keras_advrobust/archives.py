@@ -1,0 +1,73 @@
+"""Unpacks zip and tar archives that may come from anywhere."""
+
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PureWindowsPath
+from typing import IO, TypeVar
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.limits import MAX_UNPACKED_BYTES
+
+Member = TypeVar("Member")
+
+
+def is_archive(path: Path) -> bool:
+    return path.is_file() and path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Writes the archive's files under `folder`. Refuses links, and paths that would leave it."""
+    try:
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                files = (member for member in zipped.infolist() if not member.is_dir())
+                members = ((member, member.filename, member.file_size) for member in files)
+                _extract(archive, members, zipped.open, folder)
+        else:
+            with tarfile.open(archive) as tar:
+                _extract(archive, _tar_members(tar, archive), tar.extractfile, folder)
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot unpack {archive}: {str(error).splitlines()[0]} Download it again, or unpack "
+            "it yourself."
+        ) from error
+
+
+def _tar_members(tar: tarfile.TarFile, archive: Path) -> Iterator[tuple[tarfile.TarInfo, str, int]]:
+    for member in tar:
+        if member.isfile():
+            yield member, member.name, member.size
+        elif not member.isdir():
+            raise UserError(
+                f"{archive} holds the link or device {member.name}. Pack plain files only."
+            )
+
+
+def _extract(
+    archive: Path,
+    members: Iterator[tuple[Member, str, int]],
+    open_member: Callable[[Member], IO[bytes] | None],
+    folder: Path,
+) -> None:
+    """Checks every member's name and size before the first is written."""
+    room = min(MAX_UNPACKED_BYTES, shutil.disk_usage(folder).free)
+    checked, total = [], 0
+    for member, name, size in members:
+        path = PureWindowsPath(name)  # takes either kind of slash
+        if path.anchor or ".." in path.parts:
+            raise UserError(f"{archive} holds {name}, which leaves its folder. Do not trust it.")
+        total += size
+        if total > room:
+            raise UserError(
+                f"{archive} unpacks to more than the {room / 1e9:,.1f} GB that there is room for. "
+                "Unpack it yourself, and give the folder."
+            )
+        checked.append((member, folder.joinpath(*path.parts)))
+    for member, target in checked:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if content := open_member(member):
+            with content, target.open("wb") as file:
+                shutil.copyfileobj(content, file)

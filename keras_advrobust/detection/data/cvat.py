@@ -1,0 +1,99 @@
+"""Reads "CVAT for images" XML: one file for a task or a project."""
+
+import collections
+import functools
+import math
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from keras_advrobust.detection.data.dataset import DetectionSet, Readers
+from keras_advrobust.detection.data.image_search import place_images
+from keras_advrobust.detection.data.labels import set_from_files
+from keras_advrobust.detection.data.problems import Problem
+from keras_advrobust.detection.data.raw_labels import (
+    Box,
+    Label,
+    RawImage,
+    box_around,
+    number_classes,
+    tidy_name,
+)
+from keras_advrobust.detection.data.xml_files import parse_xml, xml_number
+from keras_advrobust.errors import UserError
+from keras_advrobust.limits import MAX_SET_FILE_BYTES
+from keras_advrobust.split_names import WHOLE, split_of
+
+_OUTLINES = ("box", "polygon")
+
+
+def cvat_splits(path: Path, image_folder: Path | None) -> Readers:
+    """A project's subsets are its splits. Those with other names join the training split."""
+    root = parse_xml(path, MAX_SET_FILE_BYTES)
+    if root.tag != "annotations":
+        raise UserError(
+            f"{path} is not a CVAT export: its root is <{root.tag}>. For Pascal VOC, give the "
+            "folder that holds the XML files."
+        )
+    if root.find("track") is not None:
+        raise UserError(f"{path} holds video tracks. Export the task as 'CVAT for images'.")
+    declared = [
+        tidy_name(label.findtext("name") or "")
+        for label in root.iterfind("meta//labels/label")
+        if (label.findtext("type") or "any").strip().lower() in ("any", "rectangle", "polygon")
+    ]
+    elements = root.findall("image")
+    splits = [split_of(element.get("subset", "")) for element in elements]
+    default = "train" if set(splits) - {WHOLE} else split_of(path.name)
+    groups = collections.defaultdict(list)
+    for element, split in zip(elements, splits, strict=True):
+        groups[default if split == WHOLE else split].append(element)
+    return {
+        split: functools.partial(_read, path, group, declared, image_folder, split)
+        for split, group in groups.items()
+    }
+
+
+def _read(
+    path: Path, elements: list[Element], declared: list[str], image_folder: Path | None, split: str
+) -> DetectionSet:
+    images, others = [], collections.defaultdict(list)
+    for element in elements:
+        name = element.get("name", "").strip()
+        labels = []
+        for shape in element:
+            if shape.tag not in _OUTLINES:
+                others[shape.tag].append(name)
+            elif label := tidy_name(shape.get("label", "")):
+                labels.append(Label(_box(shape, name, path), label))
+            else:
+                raise UserError(f"A {shape.tag} of {name} in {path} has no label.")
+        height, width = (
+            xml_number(element.get(side, "0"), f"{side} of {name}", path)
+            for side in ("height", "width")
+        )
+        images.append(RawImage(name, (height, width), labels))
+    problems = [
+        Problem(f"{path}: left out {len(names)} <{tag}> shapes", list(dict.fromkeys(names)))
+        for tag, names in others.items()
+    ]
+    problems += place_images(images, path, image_folder, split)
+    origin = str(path) if split == split_of(path.name) else f"the {split} subset of {path}"
+    return set_from_files(origin, number_classes(images, filter(None, declared)), images, problems)
+
+
+def _box(shape: Element, image: str, path: Path) -> Box:
+    """A polygon and a rotated box give the upright box around them."""
+    if shape.tag == "polygon":
+        points = [point.partition(",") for point in shape.get("points", "").split(";")]
+        xs, ys = ([xml_number(p[i], f"points of {image}", path) for p in points] for i in (0, 2))
+        return box_around(xs, ys)
+    top, left, bottom, right = (
+        xml_number(shape.get(key), f"{key} of {image}", path)
+        for key in ("ytl", "xtl", "ybr", "xbr")
+    )
+    angle = math.radians(xml_number(shape.get("rotation", "0"), f"rotation of {image}", path))
+    height, width = bottom - top, right - left
+    sine, cosine = abs(math.sin(angle)), abs(math.cos(angle))
+    taller = (height * cosine + width * sine - height) / 2
+    wider = (width * cosine + height * sine - width) / 2
+    return top - taller, left - wider, bottom + taller, right + wider

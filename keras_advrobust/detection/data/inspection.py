@@ -1,0 +1,110 @@
+"""Every check of a detection set, for check_data."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from keras_advrobust.detection.data.anchor_fit import unfit_boxes
+from keras_advrobust.detection.data.dataset import DetectionSet
+from keras_advrobust.detection.data.layouts import find_splits
+from keras_advrobust.detection.data.problems import Problem
+from keras_advrobust.detection.data.split_checks import compare_splits, unlisted_images
+from keras_advrobust.detection.data.splits import read_split
+from keras_advrobust.detection.drawing import draw_detections
+from keras_advrobust.images import decode_image
+from keras_advrobust.split_names import SPLITS
+
+_SAMPLES = 12  # for each split
+
+
+@dataclasses.dataclass
+class Inspection:
+    splits: dict[str, DetectionSet]
+    problems: list[Problem]
+
+    @classmethod
+    def of(
+        cls, data: Path | str, split: str | None = None, images: Path | None = None
+    ) -> "Inspection":
+        """Reads every label and decodes every image, of one split or of all."""
+        readers = find_splits(data, images)
+        if split is not None:
+            splits = {split: read_split(readers, split, data)}
+        else:
+            if "train" in readers:
+                readers.pop("trainval", None)
+            order = sorted(readers, key=lambda name: SPLITS.index(name) if name in SPLITS else -1)
+            splits = {name: readers[name]() for name in order}
+        problems = [
+            p for each in splits.values() for p in (*each.problems, *each.decoding_problems())
+        ]
+        problems += compare_splits(splits) + ([] if split else unlisted_images(splits.values()))
+        return cls(splits, problems)
+
+    def check_anchors(self, anchors: np.ndarray, image_size: tuple[int, int]) -> None:
+        for dataset in self.splits.values():
+            self.problems += unfit_boxes(dataset, anchors, image_size)
+
+    def summary(self) -> dict[str, Any]:
+        """Counts of what training would use, over all splits and for each, and the problems."""
+        counts = {name: dataset.class_counts() for name, dataset in self.splits.items()}
+        classes: collections.Counter[str] = collections.Counter()
+        for each in counts.values():
+            classes.update(each)
+        images = [image for dataset in self.splits.values() for image in dataset.images]
+        return {
+            "images": len(images),
+            "boxes": classes.total(),
+            "crowd_boxes": sum(int(image.crowd.sum()) for image in images),
+            "empty_images": sum(bool(image.crowd.all()) for image in images),
+            "classes": dict(classes),
+            "splits": {
+                name: {
+                    "images": len(dataset),
+                    "boxes": sum(counts[name].values()),
+                    "classes": counts[name],
+                    "labels": dataset.origin,
+                }
+                for name, dataset in self.splits.items()
+            },
+            "problems": [str(problem) for problem in self.problems],
+            "details": [dataclasses.asdict(problem) for problem in self.problems],
+        }
+
+    def samples(self) -> Iterator[tuple[str, Image.Image]]:
+        """Names and pictures with their boxes, as training sees them."""
+        fatal = {item for problem in self.problems if problem.is_fatal for item in problem.items}
+        for split, dataset in self.splits.items():
+            chosen = [i for i in _sample(dataset) if dataset.images[i].name not in fatal]
+            classes = list(dataset.classes.items())
+            for position, encoded in dataset.source.subset(chosen).read() if chosen else ():
+                index = chosen[int(position)]
+                image = dataset.images[index]
+                boxes = [
+                    {
+                        "box": box.tolist(),
+                        "class_id": classes[label][0],
+                        "class_name": classes[label][1] + " (crowd)" * bool(crowd),
+                    }
+                    for box, label, crowd in zip(
+                        image.boxes, image.classes, image.crowd, strict=True
+                    )
+                ]
+                picture = draw_detections(decode_image(encoded).numpy(), boxes)
+                yield f"{split}-{index}-{Path(image.file_name).stem[:100]}", picture
+
+
+def _sample(dataset: DetectionSet) -> list[int]:
+    """An image for each of the rarest classes, and the rest from all over the set."""
+    example = {
+        label: i for i, image in enumerate(dataset.images) for label in image.classes.tolist()
+    }
+    counts = list(dataset.class_counts().values())
+    rare = [example[label] for label in sorted(example, key=counts.__getitem__)[: _SAMPLES // 2]]
+    spread = np.linspace(0, len(dataset) - 1, _SAMPLES - len(rare)).astype(int).tolist()
+    return sorted({*rare, *spread})

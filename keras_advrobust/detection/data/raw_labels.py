@@ -1,0 +1,62 @@
+"""Labels as a reader finds them, whatever the format."""
+
+import dataclasses
+import functools
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import BinaryIO, NamedTuple
+
+from keras_advrobust.image_header import ImageHeader, read_header
+from keras_advrobust.input_keys import key_of
+
+Box = tuple[float, float, float, float]  # ymin, xmin, ymax, xmax
+
+LARGEST_FRACTION = 2.0
+"""A box in fractions of 1 may overrun its image, but one that goes past this is in pixels."""
+
+
+class Label(NamedTuple):
+    box: Box  # in pixels, unless the image says otherwise
+    category: int | str  # a class's id or name
+    crowd: bool = False
+    area: float = 0.0  # 0 stands for the box's own
+
+
+@dataclasses.dataclass(slots=True)
+class RawImage:
+    name: str  # the file's path, unless the image lies in a record
+    stated_size: tuple[float, float]  # height and width, or zeros
+    labels: list[Label]
+    in_fractions: bool = False
+
+
+class Content(NamedTuple):
+    """What a quick look at an encoded image tells."""
+
+    header: ImageHeader
+    file_name: str
+    key: str
+    fingerprint: str
+
+
+def look_at(file_name: str, encoded: BinaryIO) -> Content:
+    """Raises as `read_header` does."""
+    return Content(read_header(encoded), file_name, key_of(file_name, encoded), key_of("", encoded))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def tidy_name(name: str) -> str:
+    """One spelling for names that look alike: composed accents, and single plain spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def number_classes(images: Iterable[RawImage], declared: Iterable[str] = ()) -> dict[int, str]:
+    """Ids for a format that has only names: from 1 in sorted order, unless the names are ids."""
+    names = {str(label.category) for image in images for label in image.labels}.union(declared)
+    if all(name.isdecimal() and len(name) < 10 and name == str(int(name)) for name in names):
+        return {int(name): name for name in sorted(names, key=int)}
+    return dict(enumerate(sorted(names), start=1))
+
+
+def box_around(xs: Sequence[float], ys: Sequence[float]) -> Box:
+    return min(ys), min(xs), max(ys), max(xs)
