@@ -9,7 +9,7 @@ def load(run_folder: str | Path, last: bool = False) -> Any:
     # Imported here so that `--help` does not wait for TensorFlow.
     from keras_advrobust.run_folder import RunFolder
 
-    run = RunFolder(Path(run_folder))
+    run = RunFolder(run_folder)
     if run.read_manifest()["task"] == "detection":
         from keras_advrobust.detection import Detector
 

@@ -1,4 +1,4 @@
-"""The one exception that commands show without a traceback."""
+"""The exceptions that commands show without a traceback."""
 
 from collections.abc import Sequence
 
@@ -16,3 +16,11 @@ def first_few(items: Sequence[object], limit: int = 3) -> str:
     """Lists the first items for a message, and counts the rest."""
     shown = ", ".join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was stopped by a signal."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__()
+        self.signal = signal

@@ -11,6 +11,12 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_advrobust.exam import Conventions, Exam, ExamData, Metrics
+from keras_advrobust.step import TrainingStep
+
+InputContext = tf.distribute.InputContext
+
+Metrics = dict[str, Any]
+"""The content of metrics.json: nested objects that end in fractions of 1, or in None."""
 
 
 @dataclasses.dataclass
@@ -26,7 +32,7 @@ class Stage:
     """A part of a run, with an optimizer and a learning-rate schedule of its own."""
 
     name: str
-    make_model: Callable[[int], keras.Model]  # given the stage's steps; defines `train_step`
+    make_model: Callable[[int], TrainingStep]  # given the stage's steps
     share: float = 1.0  # of the run's steps
     rate_factor: float = 1.0
 
@@ -62,8 +68,10 @@ class Task(Protocol):
     training_size: int
     score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
 
-    def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:
-        """The endless training batches, starting with the one for `first_step`."""
+    def batches(
+        self, batch_size: int, seed: int, first_step: int, context: InputContext | None = None
+    ) -> tf.data.Dataset:
+        """The endless training batches from `first_step` on: whole, or this worker's replicas'."""
 
     def validate(self) -> Metrics:
         """Scores the current weights on the validation set, and calibrates `predictor`."""

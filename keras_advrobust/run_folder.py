@@ -2,15 +2,25 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import safetensors.numpy
+import tensorflow as tf
 
+from keras_advrobust.bucket_path import gfile
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import atomic_path, write_json, write_text
+from keras_advrobust.files import (
+    SCRATCH_PREFIX,
+    AnyPath,
+    any_path,
+    atomic_path,
+    local_copy,
+    write_bytes,
+    write_json,
+    write_text,
+)
 from keras_advrobust.interfaces import Predictor
 
 FORMAT_VERSION = 1
@@ -18,8 +28,8 @@ _METADATA_MEMBER = "keras_advrobust.json"  # in the .keras archive, where Keras 
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: str | AnyPath) -> None:
+        self.path = path = any_path(path)
         self.manifest = path / "run.json"
         self.config = path / "config.gin"
         self.best_model = path / "model.keras"
@@ -29,7 +39,7 @@ class RunFolder:
         self.history = path / "history.json"
         self.checkpoints = path / "checkpoints"
 
-    def best_of_stage(self, stage: str) -> Path:
+    def best_of_stage(self, stage: str) -> AnyPath:
         return self.path / f"best_{stage.replace(' ', '_')}.keras"
 
     def is_run(self) -> bool:
@@ -38,19 +48,31 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return (self.checkpoints / "checkpoint").is_file()
 
+    def checkpoint_step(self) -> int:
+        latest = tf.train.get_checkpoint_state(str(self.checkpoints))
+        return int(latest.model_checkpoint_path.rpartition("-")[2]) if latest else 0
+
+    def remove_leftovers(self) -> None:
+        """Deletes the drafts of a process that was killed while writing."""
+        for draft in *self.path.glob(f"{SCRATCH_PREFIX}*"), *self.checkpoints.glob("*_temp*"):
+            with gfile(draft) as files:
+                files.rmtree(str(draft))
+
     def require_unused(self) -> None:
         """Passes only if nothing of value could be overwritten."""
         if self.is_run():
             used = self.has_checkpoint() or self.best_model.exists()
         else:
-            used = self.path.is_file() or any(self.path.glob("[!.]*"))
+            used = self.path.is_file() or any(p.name[0] != "." for p in self.path.glob("*"))
         if used:
             raise UserError(f"{self.path} is already in use. Choose another --model_dir.")
 
-    def create(self, config: str, predictor: Predictor, stage_steps: Sequence[int] = ()) -> None:
+    def create(
+        self, config: str, predictor: Predictor, plan: Mapping[str, Any] | None = None
+    ) -> None:
         metadata = predictor.metadata()
         identity = {key: metadata[key] for key in ("task", "classes", "trained_on")}
-        manifest = {"format_version": FORMAT_VERSION, "stage_steps": stage_steps, **identity}
+        manifest = {"format_version": FORMAT_VERSION, **(plan or {}), **identity}
         write_json(self.manifest, manifest)
         write_text(self.config, config)
 
@@ -88,23 +110,22 @@ class RunFolder:
         if not path.is_file():
             raise UserError(f"{path} does not exist yet. Training writes it at each evaluation.")
         try:
-            with zipfile.ZipFile(path) as archive:
+            with local_copy(path) as file, zipfile.ZipFile(file) as archive:
                 metadata = json.loads(archive.read(_METADATA_MEMBER))
-            return keras.saving.load_model(path, compile=False), metadata
+                return keras.saving.load_model(file, compile=False), metadata
         except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
             raise UserError(f"{path} is damaged, or was not saved by keras-advrobust.") from error
 
     def save_auxiliary(self, weights: Sequence[keras.Variable]) -> None:
         """Saves the weights that training needs beside the best model's."""
-        with atomic_path(self.auxiliary) as draft:
-            draft.write_bytes(safetensors.numpy.save({w.path: w.numpy() for w in weights}))
+        write_bytes(self.auxiliary, safetensors.numpy.save({w.path: w.numpy() for w in weights}))
 
     def restore_auxiliary(self, weights: Sequence[keras.Variable]) -> bool:
         """Sets `weights` from the saved ones, and says whether there were any."""
         if not (weights and self.auxiliary.is_file()):
             return False
         try:
-            saved = safetensors.numpy.load_file(self.auxiliary)
+            saved = safetensors.numpy.load(self.auxiliary.read_bytes())
             for weight in weights:
                 weight.assign(saved[weight.path])
         except (safetensors.SafetensorError, KeyError) as error:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import AnyPath, any_path
 
 _SMALLEST_SIDE = 32
 
@@ -17,10 +18,10 @@ def require_positive(name: str, value: object) -> None:
         raise UserError(f"{name} must be a number above 0, not {value!r}.")
 
 
-def require_data(data: str | Path | None) -> Path:
+def require_data(data: str | Path | None) -> AnyPath:
     if data is None:
         raise UserError("This config has no data of its own. Give yours with --data=PATH.")
-    return Path(data)
+    return any_path(data)
 
 
 def height_and_width(image_size: int | tuple[int, int]) -> tuple[int, int]:

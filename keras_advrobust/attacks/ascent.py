@@ -1,9 +1,10 @@
 """The one signed-gradient loop, shared by the evaluation attacks and by adversarial training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from keras_advrobust.attacks.lost_gradients import count_lost, report_lost
 from keras_advrobust.attacks.signed_gradient import signed_step, without_nan
 
 Objective = Callable[[tf.Tensor], tf.Tensor]
@@ -19,6 +20,7 @@ def ascend(
     step_size: float | tf.Tensor,
     steps: int | tf.Tensor,
     momentum: float = 0.0,
+    unrolled: bool = False,
 ) -> tf.Tensor:
     """Climbs `objective` from `start` by signed steps and returns the last iterate.
 
@@ -33,21 +35,27 @@ def ascend(
         step_size: On the [0, 1] scale. A scalar, or [B, 1, 1, 1].
         steps: How many steps to take. With 0, `start` is returned.
         momentum: Decay of the running sum of normalised gradients. 0 follows the gradient itself.
+        unrolled: Trace each step apart, which an objective that talks to other replicas needs.
     """
 
-    def step(current: tf.Tensor, velocity: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        _, _, direction = _differentiate(objective, lambda losses: losses, current)
+    def step(current: tf.Tensor, velocity: tf.Tensor, lost: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        _, losses, direction = _differentiate(objective, lambda losses: losses, current)
+        lost += count_lost(losses, direction)
         if momentum:
             direction = without_nan(direction)
             scale = tf.reduce_mean(tf.abs(direction), axis=[1, 2, 3], keepdims=True)
             direction = velocity = momentum * velocity + tf.math.divide_no_nan(direction, scale)
-        return signed_step(current, direction, step_size, images, radius), velocity
+        return signed_step(current, direction, step_size, images, radius), velocity, lost
 
     velocity = tf.zeros_like(start) if momentum else tf.zeros([])
-    last, _ = tf.while_loop(
-        lambda *_: True, step, (tf.stop_gradient(start), velocity), maximum_iterations=steps
-    )
-    return tf.stop_gradient(last)
+    state: Sequence[tf.Tensor] = tf.stop_gradient(start), velocity, tf.zeros(2)
+    if unrolled:
+        for _ in range(steps):
+            state = step(*state)
+    else:
+        state = tf.while_loop(lambda *_: True, step, state, maximum_iterations=steps)
+    report_lost(state[2])
+    return tf.stop_gradient(state[0])
 
 
 def input_gradient(objective: Objective, candidates: tf.Tensor) -> tf.Tensor:

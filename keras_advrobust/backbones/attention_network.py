@@ -11,6 +11,7 @@ from keras_advrobust.backbones.attention import Assignments, Linear, SelfAttenti
 from keras_advrobust.backbones.attention_ops import dense
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers.nesting import all_layers
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -33,7 +34,7 @@ class AttentionNetwork(keras.Model):
         std: Sequence[float],
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(autocast=False, **kwargs)  # 16 bits would round an attack away
         height, width = (image_size,) * 2 if isinstance(image_size, int) else image_size
         if min(height, width) < stride or height % stride or width % stride:
             raise UserError(
@@ -71,8 +72,7 @@ class AttentionNetwork(keras.Model):
     @property
     def attention_kernels(self) -> list[keras.Variable]:
         """The query-key-value and output kernels of each attention layer."""
-        # Keras has no public walk over nested layers.
-        attentions = [x for x in self._flatten_layers() if isinstance(x, SelfAttention)]
+        attentions = [x for x in all_layers(self) if isinstance(x, SelfAttention)]
         return [kernel for attention in attentions for kernel in attention.kernels]
 
     def add_head(self, width: int) -> None:
@@ -90,7 +90,8 @@ class AttentionNetwork(keras.Model):
         raise NotImplementedError
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self.head(self.features(self._normalize(images), training))
+        features = self.features(self._normalize(tf.cast(images, tf.float32)), training)
+        return tf.cast(self.head(features), tf.float32)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (input_shape[0], self.num_classes)
@@ -129,7 +130,7 @@ class PatchProjection(keras.layers.Layer):
     def __init__(
         self, inputs: int, outputs: int, size: int, initializer: keras.Initializer
     ) -> None:
-        super().__init__(name="proj")
+        super().__init__(name="proj", autocast=False)  # it computes in its input's precision
         self.size = size
         self.kernel = self.add_weight((size, size, inputs, outputs), initializer, name="kernel")
         self.bias = self.add_weight((outputs,), "zeros", name="bias")

@@ -16,9 +16,9 @@ from keras_advrobust.layers import fused
 def dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
     """Maps [..., C] by a kernel [C, O] in one matrix product, which can absorb the bias."""
     inputs, outputs = kernel.shape
-    product = tf.matmul(tf.reshape(x, [-1, inputs]), kernel)
+    product = tf.matmul(tf.reshape(x, [-1, inputs]), tf.cast(kernel, x.dtype))
     if bias is not None:
-        product = tf.nn.bias_add(product, bias)
+        product = tf.nn.bias_add(product, tf.cast(bias, x.dtype))
     return tf.reshape(product, [*keras.ops.shape(x)[:-1], outputs])
 
 
@@ -32,7 +32,7 @@ def gelu(x: tf.Tensor) -> tf.Tensor:
 
 def grouped_conv(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """A size-keeping convolution of [B, H, W, C] with a kernel [k, k, C / groups, O]."""
-    if _grouped_conv_has_gradient():
+    if _grouped_conv_has_gradient(x.dtype):
         return tf.nn.conv2d(x, kernel, 1, "SAME")
     groups = x.shape[-1] // kernel.shape[2]
     pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
@@ -40,10 +40,10 @@ def grouped_conv(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _grouped_conv_has_gradient() -> bool:
+def _grouped_conv_has_gradient(dtype: tf.DType) -> bool:
     """On a CPU it has one only with oneDNN, and TensorFlow has no public way to ask for that."""
     with tf.init_scope():
-        x = tf.zeros([1, 3, 3, 4])
+        x = tf.zeros([1, 3, 3, 4], dtype)
         try:
             tf.raw_ops.Conv2DBackpropFilter(
                 input=x, filter_sizes=[3, 3, 2, 4], out_backprop=x, strides=[1] * 4, padding="SAME"

@@ -20,19 +20,22 @@ from keras_advrobust.backbones.attention_network import (
 from keras_advrobust.backbones.attention_ops import gelu
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers import recomputed
 
 
 class LayerNorm(keras.layers.Layer):
     def __init__(self, width: int, name: str) -> None:
         super().__init__(name=name)
-        self.gamma = self.add_weight((width,), "ones", name="gamma")
-        self.beta = self.add_weight((width,), "zeros", name="beta")
+        self.gamma = self.add_weight((width,), "ones", name="gamma", autocast=False)
+        self.beta = self.add_weight((width,), "zeros", name="beta", autocast=False)
         self.built = True
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
+        x = tf.cast(x, tf.float32)  # its squares would overflow float16
         centred = x - tf.reduce_mean(x, -1, keepdims=True)
         variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
-        return centred * tf.math.rsqrt(variance + 1e-6) * self.gamma + self.beta
+        normalized = centred * tf.math.rsqrt(variance + 1e-6) * self.gamma + self.beta
+        return tf.cast(normalized, self.compute_dtype)
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
         yield self.gamma, checkpoint.tensor(f"{prefix}.weight")
@@ -98,9 +101,11 @@ class DeiT(AttentionNetwork):
         self.width, self.depth, self.heads, self.patch_size = width, depth, heads, patch_size
         self.grid = tuple(side // patch_size for side in self.image_size)
         self.patches = PatchProjection(3, width, patch_size, small_normal())
-        self.class_token = self.add_weight((1, 1, width), small_normal(), name="class_token")
+        self.class_token = self.add_weight(
+            (1, 1, width), small_normal(), name="class_token", autocast=False
+        )
         self.positions = self.add_weight(
-            (1 + math.prod(self.grid), width), small_normal(), name="positions"
+            (1 + math.prod(self.grid), width), small_normal(), name="positions", autocast=False
         )
         self.blocks = [Block(width, heads, f"block{index}") for index in range(depth)]
         self.norm = LayerNorm(width, "norm")
@@ -112,7 +117,7 @@ class DeiT(AttentionNetwork):
         tokens = tf.concat([class_tokens, patches], axis=1) + self.positions
         for block in self.blocks:
             # The head reads only the class token, so the last block need not compute the others.
-            tokens = block(tokens, first_only=block is self.blocks[-1])
+            tokens = recomputed(block, tokens, first_only=block is self.blocks[-1])
         return self.norm(tokens[:, 0])
 
     def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_advrobust.layers import fused
+from keras_advrobust.layers import draws, fused, recomputed
 from keras_advrobust.layers.conv import Conv, ConvNorm
 
 # (repeats, kernel size, stride, expansion, output channels) of B0.
@@ -42,7 +42,8 @@ class EfficientNet(keras.layers.Layer):
         pytorch_style: bool = False,
         name: str = "backbone",
     ) -> None:
-        super().__init__(name=name)
+        super().__init__(name=name, autocast=False)  # 16 bits would round an attack away
+        self.drop_connect = drop_connect
         style = {"symmetric_padding": pytorch_style, "epsilon": 1e-5 if pytorch_style else 1e-3}
         self.stage_lengths = tuple(math.ceil(depth * stage[0]) for stage in _STAGES)
         self.feature_channels = tuple(_scaled(_STAGES[i][-1], width) for i in _FEATURE_STAGES)
@@ -60,7 +61,6 @@ class EfficientNet(keras.layers.Layer):
                         size=size,
                         stride=1 if repeat else stride,
                         expansion=expansion,
-                        drop_rate=drop_connect * index / sum(self.stage_lengths),
                         name=f"block{index}",
                         **style,
                     )
@@ -71,10 +71,20 @@ class EfficientNet(keras.layers.Layer):
     def call(self, x: tf.Tensor, training: bool | None = None) -> list[tf.Tensor]:
         x = fused.swish(self.stem(x, training=training))
         outputs = []
-        for block in self.blocks:
-            x = block(x, training=training)
+        for block, survival in zip(self.blocks, self._survivals(x, training), strict=True):
+            x = recomputed(block, x, *survival, training=training)
             outputs.append(x)
         return [outputs[sum(self.stage_lengths[: stage + 1]) - 1] for stage in _FEATURE_STAGES]
+
+    def _survivals(self, x: tf.Tensor, training: bool | None) -> list[list[tf.Tensor]]:
+        """For each block, the factor [B, 1, 1, 1] on its residual branch, or nothing."""
+        count = len(self.blocks)
+        if not (training and self.drop_connect):
+            return [[]] * count
+        chances = 1 - self.drop_connect * tf.range(count, dtype=tf.float32) / count
+        kept = draws.layer_uniform(keras.ops.shape(x)[0], count) < chances
+        factors = tf.where(kept, 1 / chances, 0.0)[:, None, None]
+        return [[factor] for factor in tf.split(factors, count, -1)]
 
 
 class InvertedBottleneck(keras.layers.Layer):
@@ -88,7 +98,6 @@ class InvertedBottleneck(keras.layers.Layer):
         size: int,
         stride: int,
         expansion: int,
-        drop_rate: float,
         name: str,
         **style: Any,
     ) -> None:
@@ -106,21 +115,20 @@ class InvertedBottleneck(keras.layers.Layer):
             )
             self.project = _conv_norm(hidden, outputs, "project", **style)
         self.residual = stride == 1 and inputs == outputs
-        self.drop = None
-        if self.residual and drop_rate:
-            self.drop = keras.layers.Dropout(drop_rate, noise_shape=(None, 1, 1, 1))
         self.built = True
 
-    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    def call(
+        self, inputs: tf.Tensor, survival: tf.Tensor | None = None, training: bool | None = None
+    ) -> tf.Tensor:
         x = inputs
         if self.expand is not None:
             x = fused.swish(self.expand(x, training=training))
         x, mean = fused.swish_and_mean(self.depthwise(x, training=training))
         gate = tf.sigmoid(self.excite(fused.swish(self.squeeze(mean))))
         x = self.project(x * gate, training=training)
-        if self.drop is not None:
-            x = self.drop(x, training=training)
-        return x + inputs if self.residual else x
+        if not self.residual:
+            return x
+        return inputs + (x if survival is None else x * survival)
 
 
 def _scaled(channels: int, width: float) -> int:

@@ -1,5 +1,6 @@
 """Visformer (Chen et al., 2021): one convolutional stage, then two with attention."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,16 +26,14 @@ from keras_advrobust.backbones.attention_network import (
 from keras_advrobust.backbones.attention_ops import dense, gelu, grouped_conv
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers import SplitBatchNormalization
+from keras_advrobust.layers import recomputed
+from keras_advrobust.layers.conv import built_norm
 
 GROUPS = 8
 STRIDE = 32
 
 
-def _batch_norm(channels: int, name: str) -> SplitBatchNormalization:
-    norm = SplitBatchNormalization(momentum=0.9, epsilon=1e-5, name=name)
-    norm.build((None, None, None, channels))
-    return norm
+_batch_norm = functools.partial(built_norm, epsilon=1e-5, momentum=0.9)
 
 
 def _pointwise(inputs: int, outputs: int, name: str) -> Linear:
@@ -45,9 +44,11 @@ class Stem(keras.layers.Layer):
     """A 7×7 convolution of stride 2, padded by 3 all round, then BatchNorm and ReLU."""
 
     def __init__(self, width: int) -> None:
-        super().__init__(name="stem")
+        super().__init__(name="stem", autocast=False)
         with keras.name_scope(self.name, caller=self):
-            self.kernel = self.add_weight((7, 7, 3, width), he_normal(), name="kernel")
+            self.kernel = self.add_weight(
+                (7, 7, 3, width), he_normal(), name="kernel", autocast=False
+            )
             self.norm = _batch_norm(width, "norm")
         self.built = True
 
@@ -90,7 +91,8 @@ class ConvolutionBlock(keras.layers.Layer):
         else:
             # At this resolution the kernel is far smaller than the input, so it takes the norm.
             scale, shift = self.norm.scale_and_shift()
-            hidden = dense(x, scale[:, None] * self.expand.kernel, self.expand(shift))
+            kernel = scale[:, None] * tf.cast(self.expand.kernel, scale.dtype)
+            hidden = dense(x, kernel, self.expand(shift))
         return x + self.project(gelu(grouped_conv(gelu(hidden), self.kernel)))
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
@@ -158,7 +160,8 @@ class Stage(keras.layers.Layer):
     def call(self, x: tf.Tensor, training: bool | None = None, **for_last: bool) -> tf.Tensor:
         x = self.norm(self.patches(x), training=training) + self.positions
         for block in self.blocks:
-            x = block(x, training=training, **(for_last if block is self.blocks[-1] else {}))
+            options = for_last if block is self.blocks[-1] else {}
+            x = recomputed(block, x, training=training, **options)
         return x
 
     def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:

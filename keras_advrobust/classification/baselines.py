@@ -8,17 +8,16 @@ import tensorflow as tf
 from keras_advrobust.attacks.ascent import ascend
 from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.classification.distances import cross_entropy
-from keras_advrobust.classification.training_method import TrainingMethod
+from keras_advrobust.classification.training_method import Samples, TrainingMethod
+from keras_advrobust.layers import draws
 
 
 class CleanTraining(TrainingMethod):
     """Cross-entropy on the images as they are."""
 
-    def sample_losses(
-        self, images: tf.Tensor, targets: tf.Tensor, tape: tf.GradientTape
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        logits = self(images, training=True)
-        return cross_entropy(targets, logits), logits
+    def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
+        logits = self(samples.images, training=True)
+        return cross_entropy(samples.targets, logits), logits
 
 
 class FastAdversarialTraining(CleanTraining):
@@ -47,18 +46,17 @@ class FastAdversarialTraining(CleanTraining):
         self.relative_step_size = relative_step_size
         self.epsilon_ramp_steps = epsilon_ramp_steps
 
-    def sample_losses(
-        self, images: tf.Tensor, targets: tf.Tensor, tape: tf.GradientTape
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
         with tape.stop_recording():
-            adversarial = self.attack(images, targets)
-        return super().sample_losses(adversarial, targets, tape)
+            adversarial = self.attack(samples)
+        return super().sample_losses(samples._replace(images=adversarial), tape)
 
-    def attack(self, images: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def attack(self, samples: Samples) -> tf.Tensor:
+        images, targets, seeds = samples
         radius = self.epsilon * LEVEL * self.ramp(self.epsilon_ramp_steps)
-        offset = tf.random.stateless_uniform(tf.shape(images), self.step_seed(), -radius, radius)
+        offset = radius * (2 * draws.uniform(seeds, keras.ops.shape(images)[1:]) - 1)
         return ascend(
-            lambda candidates: cross_entropy(targets, self(candidates, training=False)),
+            lambda candidates: cross_entropy(targets, self.attack_logits(candidates)),
             images,
             project(images + offset, images, radius),
             radius=radius,

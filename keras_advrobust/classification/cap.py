@@ -16,9 +16,12 @@ from keras_advrobust.classification.distances import (
     squared_error_between,
 )
 from keras_advrobust.classification.guided_filter import self_guided_filter
-from keras_advrobust.classification.training_method import TrainingMethod
+from keras_advrobust.classification.training_method import Samples, TrainingMethod, global_size
 from keras_advrobust.classification.weight_noise import restored, weight_noise
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers import draws
+from keras_advrobust.layers.split_batch_norm import is_synchronized
+from keras_advrobust.step import Gradients, Logs
 
 # The gradient of a distance from the clean prediction is 0 at the clean image itself.
 START_DEVIATION = 0.001
@@ -94,12 +97,12 @@ class CAP(TrainingMethod):
         kernels = getattr(self.network, "attention_kernels", [])
         return [kernel for kernel in kernels if kernel.trainable]
 
-    def perturbed_weights(
-        self, images: tf.Tensor, targets: tf.Tensor
-    ) -> contextlib.AbstractContextManager[None]:
+    def perturbed_weights(self, samples: Samples) -> contextlib.AbstractContextManager[None]:
         if not self.use_noise:
             return contextlib.nullcontext()
-        return weight_noise(self.noisy_kernels, self._noise_directions(images, targets), self.gamma)
+        size = global_size(samples.images)
+        directions, _ = self.sum_over_batch(self._surrogate_gradients, samples, size)
+        return weight_noise(self.noisy_kernels, directions, self.gamma)
 
     def surrogate_losses(self, images: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """The losses [B] that the noise raises (the paper's equation 3)."""
@@ -109,32 +112,30 @@ class CAP(TrainingMethod):
             return losses
         return losses - self.surrogate_beta * kl_between(logits, self._filtered_logits(images))
 
-    def sample_losses(
-        self, images: tf.Tensor, targets: tf.Tensor, tape: tf.GradientTape
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
+        images, targets, _ = samples
         # Without moving statistics or dropout, training and inference are the same function.
         shared = None if self.network.non_trainable_variables else self(images, training=True)
         with tape.stop_recording():
-            adversarial = self.attack(images, targets, shared)
+            adversarial = self.attack(samples, shared)
             soft_targets = self._soften(images, targets)
         clean = self(images, training=True) if shared is None else shared
         attacked = self(adversarial, training=True)
         to_label = _TO_LABEL[self.outer_distance](soft_targets, clean)
         return to_label + self.beta * _TO_CLEAN[self.outer_distance](clean, attacked), clean
 
-    def attack(
-        self, images: tf.Tensor, targets: tf.Tensor, clean_logits: tf.Tensor | None = None
-    ) -> tf.Tensor:
+    def attack(self, samples: Samples, clean_logits: tf.Tensor | None = None) -> tf.Tensor:
         """Raises the inner distance in inference mode. Giving `clean_logits` saves a pass."""
+        images, targets, seeds = samples
         distance: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
         if self.inner_distance == "ce":
             distance, reference = cross_entropy, targets
         else:
             distance = _TO_CLEAN[self.inner_distance]
             reference = self(images, training=False) if clean_logits is None else clean_logits
-        offset = tf.random.stateless_normal(tf.shape(images), self.step_seed(), 0, START_DEVIATION)
+        offset = START_DEVIATION * draws.normal(seeds, keras.ops.shape(images)[1:])
         return ascend(
-            lambda candidates: distance(reference, self(candidates, training=False)),
+            lambda candidates: distance(reference, self.attack_logits(candidates)),
             images,
             images + offset,
             radius=self.epsilon * LEVEL,
@@ -158,26 +159,24 @@ class CAP(TrainingMethod):
         predicted = tf.nn.softmax(self._filtered_logits(images))
         return targets + self.label_softening * (predicted - targets)
 
-    def _noise_directions(self, images: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
-        """The surrogate loss's gradients over the global batch, or zeros during the warm-up."""
-        kernels = self.noisy_kernels
+    def _surrogate_gradients(self, samples: Samples, size: tf.Tensor) -> tuple[Gradients, Logs]:
+        """For the noisy kernels, or zeros during the warm-up."""
+        kernels = [kernel.value for kernel in self.noisy_kernels]
 
-        def surrogate_gradients() -> list[tf.Tensor]:
+        def gradients() -> Gradients:
             with restored(self.network.non_trainable_variables):
                 with tf.GradientTape(watch_accessed_variables=False) as tape:
-                    tape.watch([kernel.value for kernel in kernels])
-                    loss = tf.reduce_sum(self.surrogate_losses(images, targets))
+                    tape.watch(kernels)
+                    losses = self.surrogate_losses(samples.images, samples.targets)
+                    loss = tf.reduce_sum(losses) * (self.loss_scale() / size)
                 return tape.gradient(loss, kernels)
 
-        if self.noise_warmup_steps:
-            gradients = tf.cond(
-                self.steps_taken() >= self.noise_warmup_steps,
-                surrogate_gradients,
-                lambda: [tf.zeros(kernel.shape) for kernel in kernels],
-            )
-        else:
-            gradients = surrogate_gradients()
-        return tf.distribute.get_replica_context().all_reduce("SUM", gradients)
+        if not self.noise_warmup_steps:
+            return gradients(), {}
+        is_due = self.steps_taken() >= self.noise_warmup_steps
+        if is_synchronized(self.network):
+            return [tf.where(is_due, gradient, 0.0) for gradient in gradients()], {}
+        return tf.cond(is_due, gradients, lambda: [tf.zeros(k.shape) for k in kernels]), {}
 
 
 def _check_choice(setting: str, value: str, choices: Collection[str]) -> None:

@@ -22,7 +22,7 @@ from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
 from keras_advrobust.input_keys import key_of_path
-from keras_advrobust.interfaces import Metrics
+from keras_advrobust.interfaces import InputContext, Metrics
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_data
 from keras_advrobust.terminal import log
@@ -90,7 +90,7 @@ class ClassificationTask:
         names, size = loaded.class_names, loaded.preprocessing.size
         trained_on = set(map(key_of_path, {sample.path for sample in loaded.train.samples}))
         if init_from:
-            run = RunFolder(Path(init_from).expanduser())
+            run = RunFolder(init_from)
             source = SliceClassifier.from_metadata(*run.load_model(task="classification"))
             network = _with_classes(source, names, size)
             trained_on |= source.trained_on
@@ -103,8 +103,10 @@ class ClassificationTask:
         )
         self.stages = (curriculum or Curriculum()).stages(network, epsilon, seed, make_cap)
 
-    def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:
-        return training_batches(self.training_set, batch_size, seed, first_step, self.flip)
+    def batches(
+        self, batch_size: int, seed: int, first_step: int, context: InputContext | None = None
+    ) -> tf.data.Dataset:
+        return training_batches(self.training_set, batch_size, seed, first_step, self.flip, context)
 
     @contextlib.contextmanager
     def naming_unreadable_inputs(self) -> Iterator[None]:

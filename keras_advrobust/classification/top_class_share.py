@@ -11,9 +11,8 @@ class TopClassShare(keras.metrics.Metric):
         super().__init__(name=name)
         self.counts = self.add_variable((num_classes,), "zeros", name="counts")
 
-    def update_state(self, predicted_classes: tf.Tensor) -> None:
-        one_hot = tf.one_hot(predicted_classes, self.counts.shape[0])
-        self.counts.assign_add(tf.reduce_sum(one_hot, axis=0))
+    def update_state(self, predictions_per_class: tf.Tensor) -> None:
+        self.counts.assign_add(predictions_per_class)
 
     def result(self) -> tf.Tensor:
         return tf.math.divide_no_nan(tf.reduce_max(self.counts), tf.reduce_sum(self.counts))

@@ -24,7 +24,7 @@ def weight_noise(
 ) -> Iterator[None]:
     """Moves each kernel along its direction by `gamma` times its own norm, until the exit.
 
-    A direction of all zeros leaves its kernel where it is.
+    A direction of all zeros, or one that overflowed, leaves its kernel where it is.
     """
     with restored(kernels):
         for kernel, direction in zip(kernels, directions, strict=True):
@@ -35,4 +35,5 @@ def weight_noise(
 def _unit(direction: tf.Tensor) -> tf.Tensor:
     # The squares of a confident network's gradient underflow unless it is scaled up first.
     direction = tf.math.divide_no_nan(direction, tf.reduce_max(tf.abs(direction)))
-    return tf.math.divide_no_nan(direction, tf.norm(direction))
+    length = tf.norm(direction)
+    return tf.where(length > 0, direction / length, 0.0)

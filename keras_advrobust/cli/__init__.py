@@ -1,9 +1,12 @@
 """The commands. A command's module imports TensorFlow only once its flags have been parsed."""
 
+import contextlib
 import importlib
 import logging
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from absl import flags
 
@@ -12,7 +15,7 @@ from keras_advrobust.errors import UserError, message_of
 from keras_advrobust.terminal import console, log
 
 COMMANDS = ("train", "evaluate", "predict", "export", "check_data", "import_weights", "benchmark")
-_USER_ERROR, _INTERRUPTED = 2, 130
+_USER_ERROR = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,18 +37,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _, *positional = values([name, *rest])
         if len(positional) != getattr(command, "POSITIONAL_ARGUMENTS", 0):
             raise flags.Error(f"Wrong arguments {positional}. Flags take the form --name=value")
-        prepare_process()
-        command.run(values, *positional)
+        choice = (values.strategy, values.tpu) if "strategy" in values else ()
+        with _on_strategy(prepare_process(*choice)):
+            command.run(values, *positional)
     except flags.Error as error:
         return _fail(f"{str(error).rstrip('.')}. See --help.")
     except UserError as error:
         return _fail(message_of(error))
     except OSError as error:
         return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error))
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         log.info("Interrupted.")
-        return _INTERRUPTED
+        return 128 + getattr(error, "signal", signal.SIGINT)
     return 0
+
+
+@contextlib.contextmanager
+def _on_strategy(strategy: Any) -> Iterator[None]:
+    import tensorflow as tf
+
+    if strategy is tf.distribute.get_strategy():
+        yield
+        return
+    try:
+        with strategy.scope():
+            yield
+    except (tf.errors.UnavailableError, tf.errors.AbortedError) as error:
+        raise UserError(
+            "Lost the connection to another worker. Start the same command again on all of them."
+        ) from error
 
 
 class _ConsoleHandler(logging.Handler):

@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +8,37 @@ from absl import flags
 
 import keras_advrobust
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import AnyPath, any_path
 
 
+@dataclasses.dataclass
 class _PathParser(flags.ArgumentParser):
-    def parse(self, argument: str) -> Path:
+    allow_bucket: bool
+
+    def parse(self, argument: str) -> AnyPath:
         if not argument:
             raise ValueError("the path is empty")
-        return Path(argument).expanduser()  # shells leave the ~ in --flag=~/path alone
+        path = any_path(argument)
+        if not (self.allow_bucket or isinstance(path, Path)):
+            raise ValueError("it must be a local path")
+        return path
 
 
-def define_path(values: flags.FlagValues, name: str, text: str, required: bool = False) -> None:
+def define_path(
+    values: flags.FlagValues, name: str, text: str, required: bool = False, bucket: bool = False
+) -> None:
     text = f"{text} Required." if required else text
-    flags.DEFINE(_PathParser(), name, None, text, values, flags.ArgumentSerializer())
+    flags.DEFINE(_PathParser(bucket), name, None, text, values, flags.ArgumentSerializer())
     if required:
         flags.register_validator(name, lambda path: path is not None, "it is required", values)
+
+
+def define_strategy(values: flags.FlagValues) -> None:
+    """A command with these flags runs in the scope of the strategy that they name."""
+    names = ["auto", "one_device", "mirrored", "multi_worker_mirrored", "tpu"]
+    text = "auto takes every local GPU, and every worker in TF_CONFIG."
+    flags.DEFINE_enum("strategy", "auto", names, text, values)
+    flags.DEFINE_string("tpu", "local", "The TPU's name or address, with --strategy=tpu.", values)
 
 
 def define_config(values: flags.FlagValues) -> None:
@@ -31,12 +49,12 @@ def define_config(values: flags.FlagValues) -> None:
 
 def define_data(values: flags.FlagValues, required: bool) -> None:
     text = "COCO JSON, Pascal VOC or TFRecords for detection; class folders or a CSV index for CT."
-    define_path(values, "data", text, required)
+    define_path(values, "data", text, required, bucket=True)
     define_path(values, "images", "The images' folder, if it is not in a usual place.")
 
 
 def define_model(values: flags.FlagValues) -> None:
-    define_path(values, "model_dir", "A run folder.", required=True)
+    define_path(values, "model_dir", "A run folder.", required=True, bucket=True)
     flags.DEFINE_bool("last", False, "Use the run's last weights, not its best.", values)
 
 

@@ -14,9 +14,8 @@ import keras
 
 import keras_advrobust
 from keras_advrobust import classification, detection, training
-from keras_advrobust.classification.data.phantoms import generate_phantoms
-from keras_advrobust.detection.data.shapes import generate_shapes
 from keras_advrobust.errors import UserError, message_of
+from keras_advrobust.files import AnyPath, any_path
 from keras_advrobust.interfaces import Task
 from keras_advrobust.settings import require_count
 
@@ -26,45 +25,24 @@ SHIPPED = next(p for p in (_PACKAGE / "gin_configs", _PACKAGE.parent / "gin_conf
 # What may change when a run is resumed. The loop compares the data by content.
 _FREE_ON_RESUME = (
     *("EPOCHS", "STEPS", "DATA", "VAL_DATA", "IMAGES"),
-    *("train.evaluations", "train.patience", "DetAdvProp.micro_batch_size"),
+    *("MICRO_BATCH_SIZE", "RECOMPUTE", "PRECISION", "Execution.jit_compile"),
+    *("train.evaluations", "train.patience"),
 )
-# Arguments that the code passes, which would overrule a config's value.
-_NOT_SETTINGS = {
-    "CAP": ("network", "epsilon", "attack_ramp_steps", "noise_warmup_steps"),
-    "DeiT": ("num_classes", "image_size"),
-    "Visformer": ("num_classes", "image_size"),
-    "DetAdvProp": ("network",),
-    "EfficientDet": ("num_classes",),
-    "train": ("task", "run", "config"),
+# Each configurable, with the arguments that the code passes, which would overrule a config's value.
+_NOT_SETTINGS: dict[Any, tuple[str, ...]] = {
+    **classification.CONFIGURABLE,
+    **detection.CONFIGURABLE,
+    training.Execution: (),
+    training.Optimization: (),
+    training.train: ("task", "run", "config"),
 }
-
-_PLAIN: dict[str, Any] = {
-    item.__name__: item
-    for item in (
-        classification.CAP,
-        classification.ClassificationTask,
-        classification.Curriculum,
-        classification.DeiT,
-        classification.Preprocessing,
-        classification.Visformer,
-        generate_phantoms,
-        detection.Augmentation,
-        detection.DetAdvProp,
-        detection.DetectionLoss,
-        detection.DetectionTask,
-        detection.EfficientDet,
-        detection.MaxMaxAttack,
-        generate_shapes,
-        training.Optimization,
-        training.train,
-    )
-}
+_PLAIN = {item.__name__: item for item in _NOT_SETTINGS}
 
 
 def _parameters(item: Any) -> list[str]:
     """The named ones only: **kwargs would let any misspelling through."""
     parameters = inspect.signature(item.__init__ if inspect.isclass(item) else item).parameters
-    excluded = "self", "kwargs", *_NOT_SETTINGS.get(item.__name__, ())
+    excluded = "self", "kwargs", *_NOT_SETTINGS.get(item, ())
     return [name for name in parameters if name not in excluded]
 
 
@@ -102,7 +80,7 @@ def parse(files: Sequence[str], params: Sequence[str]) -> str:
     sources = [(str(path), path) for path in paths] + [(f"--gin_params={p!r}", p) for p in params]
     for origin, source in sources:
         try:
-            text = source.read_text(encoding="utf-8-sig") if isinstance(source, Path) else source
+            text = source if isinstance(source, str) else source.read_text(encoding="utf-8-sig")
             with _no_root_log():
                 gin.parse_config(text)
         except Exception as error:  # gin passes on whatever Python's tokenizer raises
@@ -136,8 +114,8 @@ def _bindings(config: str) -> dict[str, str]:
     return dict(re.findall(r"^([\w./]+) = (.*)$", config, re.MULTILINE))
 
 
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
+def _locate(name: str) -> AnyPath:
+    path = any_path(name)
     shipped = SHIPPED / name.removeprefix("gin_configs/")
     for candidate in path, shipped, shipped.with_name(f"{shipped.name}.gin"):
         if candidate.is_file():

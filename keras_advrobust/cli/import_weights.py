@@ -14,7 +14,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("normalization", None, ["advprop", "imagenet"], text, values, required=True)
     text = "The classes' names, in order. Default: COCO's if there are 90, or else numbers."
     flags.DEFINE_list("class_names", None, text, values)
-    common_flags.define_path(values, "model_dir", "The new run folder.", required=True)
+    common_flags.define_path(values, "model_dir", "The new run folder.", required=True, bucket=True)
 
 
 def run(values: flags.FlagValues) -> None:

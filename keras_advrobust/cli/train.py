@@ -12,8 +12,11 @@ from keras_advrobust.terminal import log
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_config(values)
     common_flags.define_data(values, required=False)
-    common_flags.define_path(values, "val_data", "Default: a split or held-out part of --data.")
-    common_flags.define_path(values, "model_dir", "The run folder. Default: runs/<config name>.")
+    text = "Default: a split or held-out part of --data."
+    common_flags.define_path(values, "val_data", text, bucket=True)
+    text = "The run folder. Default: runs/<config name>."
+    common_flags.define_path(values, "model_dir", text, bucket=True)
+    common_flags.define_strategy(values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -40,7 +43,7 @@ def run(values: flags.FlagValues) -> None:
         metrics = config.CONFIGURABLES["train"](task, folder, config=text)
     except tf.errors.ResourceExhaustedError as error:
         raise UserError(
-            "Ran out of memory or disk space. For memory, lower a detector's "
-            "DetAdvProp.micro_batch_size, or start anew with a lower BATCH_SIZE or IMAGE_SIZE."
+            "Ran out of memory. Lower MICRO_BATCH_SIZE, or set RECOMPUTE=True or "
+            "PRECISION='bfloat16', with --gin_params. Failing those, lower IMAGE_SIZE."
         ) from error
     log.info(f"Done. The best model, from step {metrics['step']}, is {folder.best_model}.")

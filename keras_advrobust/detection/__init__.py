@@ -1,6 +1,7 @@
 """Object detection: EfficientDet and Det-AdvProp."""
 
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
+from keras_advrobust.detection.data.shapes import generate_shapes
 from keras_advrobust.detection.data.splits import open_for_training
 from keras_advrobust.detection.det_advprop import DetAdvProp
 from keras_advrobust.detection.detector import Detector
@@ -10,6 +11,17 @@ from keras_advrobust.detection.max_max_attack import MaxMaxAttack
 from keras_advrobust.detection.pretrained import from_imagenet
 from keras_advrobust.detection.targets import assign_targets
 from keras_advrobust.detection.task import DetectionTask
+
+# What a config can set up, each with the arguments that the code passes itself.
+CONFIGURABLE = {
+    Augmentation: (),
+    DetAdvProp: ("network",),
+    DetectionLoss: (),
+    DetectionTask: (),
+    EfficientDet: ("num_classes",),
+    MaxMaxAttack: (),
+    generate_shapes: (),
+}
 
 __all__ = [
     "Augmentation",

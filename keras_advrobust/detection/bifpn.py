@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from keras_advrobust.layers import fused
+from keras_advrobust.layers import fused, recomputed
 from keras_advrobust.layers.conv import Conv, ConvNorm
 
 LEVELS = (3, 4, 5, 6, 7)
@@ -50,7 +50,7 @@ class BiFPN(keras.layers.Layer):
             level, sources = NODES[index % len(NODES)]
             offsets = tuple(_LEVEL_OF_ID[source] - level for source in sources)
             inputs = [features[source] for source in sources]
-            features.append(node(inputs, level_offsets=offsets, training=training))
+            features.append(recomputed(node, inputs, level_offsets=offsets, training=training))
             if len(features) == len(_LEVEL_OF_ID):
                 features = features[-len(LEVELS) :]
         return features

@@ -1,105 +1,98 @@
 """The Det-AdvProp training step."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_advrobust.detection.losses import DetectionLoss, Outputs
-from keras_advrobust.detection.max_max_attack import ADVERSARIAL, MaxMaxAttack
-from keras_advrobust.detection.targets import Targets
+from keras_advrobust import distributed
+from keras_advrobust.detection.losses import DetectionLoss
+from keras_advrobust.detection.max_max_attack import MaxMaxAttack, PerImageLosses
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers import MAIN, add_branch, fused, norm_mode
+from keras_advrobust.layers import MAIN, add_branch, draws, norm_mode
 from keras_advrobust.layers.ordering import after
-from keras_advrobust.settings import require_count
+from keras_advrobust.step import Gradients, Logs, TrainingStep
 
-Batch = tuple[tf.Tensor, Targets]
-Gradients = list[tf.Tensor]
-Logs = dict[str, tf.Tensor]
-
-_LOGS = ("loss", "class_loss", "box_loss", "decay_loss", "gradient_norm")
-_ATTACK_LOGS = (
-    "adversarial_class_loss",
-    "adversarial_box_loss",
-    "class_attack_wins",
-    "box_attack_wins",
-    "attack_loss_rise",
-)
+_LOSSES = ("class_loss", "box_loss", "decay_loss")
+_ADVERSARIAL_LOSSES = ("adversarial_class_loss", "adversarial_box_loss")
 _PAPER_ATTACK = MaxMaxAttack()
 
 
-class DetAdvProp(keras.Model):
+class _Samples(NamedTuple):
+    images: tf.Tensor
+    targets: Any
+    seeds: tf.Tensor
+
+
+class _Pass(NamedTuple):
+    branch: str
+    samples: _Samples
+    weight: tf.Tensor  # makes its summed loss an estimate of the whole part's normalised one
+
+
+class DetAdvProp(TrainingStep):
     """Trains a detector on clean images and, through auxiliary BatchNorm, on adversarial ones.
 
-    `fit` takes batches of (images, targets): float32 RGB [B, H, W, 3] in [0, 1], and
-    `assign_targets`' results. The auxiliary weights belong to this wrapper and start as copies
+    `fit` takes batches of (images, targets): float32 RGB [B, H, W, 3] in [0, 1], and any nest of
+    [B, ...] that the loss reads. The auxiliary weights belong to this wrapper and start as copies
     of the main ones, so load the network's weights first. `network` stays a plain detector.
 
     Args:
-        network: A built detector with SplitBatchNormalization that returns `Outputs`.
-        attack: None gives vanilla training.
-        detection_loss: Gives per-image class and box losses.
-        weight_decay: Adds this times half the sum of squared convolution kernels to the loss.
+        network: A built detector with SplitBatchNormalization.
+        attack: None gives vanilla training. Several each add a pass, through their own branch.
+        detection_loss: Its sums are divided by 1 plus its `count_positives(targets)`, or by the
+            batch size if it has no such method. None takes `DetectionLoss`.
+        adversarial_share: Below 1, this share of each batch is trained on only when attacked, and
+            the rest only clean.
+        weight_decay: Adds this times half the sum of squared kernels to the loss.
         clip_norm: Limits each gradient's norm, and then their joint norm.
-        micro_batch_size: Splits a batch into equal parts of at most this size, whose gradients
-            are averaged. Each part has its own batch statistics.
-        seed: For the targeted attack's labels.
+        seed: For drop-connect and the targeted attack's labels.
     """
 
     def __init__(
         self,
         network: keras.Model,
-        attack: MaxMaxAttack | None = _PAPER_ATTACK,
-        detection_loss: DetectionLoss | None = None,
+        attack: MaxMaxAttack | Sequence[MaxMaxAttack] | None = _PAPER_ATTACK,
+        detection_loss: PerImageLosses | None = None,
+        adversarial_share: float = 1.0,
         weight_decay: float = 4e-5,
-        clip_norm: float = 10.0,
-        micro_batch_size: int | None = None,
+        clip_norm: float | None = 10.0,
         seed: int = 0,
     ) -> None:
-        super().__init__(name="det_advprop")
-        if micro_batch_size is not None:
-            require_count("DetAdvProp.micro_batch_size", micro_batch_size)
-        self.network = network
-        self.attack = attack
+        super().__init__(network, seed=seed, clip_norm=clip_norm, name="det_advprop")
+        if not 0 < adversarial_share <= 1:
+            raise UserError(f"adversarial_share is above 0 and at most 1, not {adversarial_share}.")
+        attacks = attack if isinstance(attack, Sequence) else [attack] if attack else []
+        self.attacks = tuple(attacks)
         self.detection_loss = detection_loss or DetectionLoss()
+        self.adversarial_share = adversarial_share
         self.weight_decay = weight_decay
-        self.clip_norm = clip_norm
-        self.micro_batch_size = micro_batch_size
-        self.seed = seed
-        self.auxiliary_weights = add_branch(network, ADVERSARIAL) if attack else []
-        names = _LOGS + _ATTACK_LOGS if attack else _LOGS
+        branches = dict.fromkeys(each.branch for each in attacks if each.branch != MAIN)
+        self.auxiliary_weights = [w for name in branches for w in add_branch(network, name)]
+        names = ["loss", *_LOSSES, *(["gradient_norm"] if clip_norm else [])]
+        if attacks:
+            names += [*_ADVERSARIAL_LOSSES, "attack_loss_rise"]
+            choices = (name for each in attacks if len(each.losses) > 1 for name in each.losses)
+            names += [f"{name}_attack_wins" for name in dict.fromkeys(choices)]
         self.trackers = [keras.metrics.Mean(name=name) for name in names]
-        self.built = True
 
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        return list(self.trackers)
-
-    def call(self, images: tf.Tensor, training: bool | None = None) -> Outputs:
+    def call(self, images: tf.Tensor, training: bool | None = None) -> Any:
         return self.network(images, training=training)
 
-    def train_step(self, data: Batch) -> Logs:
-        gradients, logs = self.compute_gradients(_without_sample_weight(data))
-        replicas = tf.distribute.get_replica_context()
-        count = replicas.num_replicas_in_sync
-        if count > 1:  # clipping must see the whole batch's gradient
-            gradients = replicas.all_reduce("MEAN", gradients)
-        # The optimizer sums over the replicas again.
-        gradients, logs["gradient_norm"] = _clip(gradients, self.clip_norm, then_scale=1 / count)
-        self.optimizer.apply(gradients, self.trainable_weights)
-        return self._track(logs)
-
-    def test_step(self, data: Batch) -> Logs:
+    def test_step(self, data: tuple[tf.Tensor, Any]) -> Logs:
         images, targets = _without_sample_weight(data)
         losses = self.detection_loss(self.network(images, training=False), targets)
-        class_loss, box_loss = (tf.reduce_sum(loss) for loss in losses)
+        sums = distributed.total([tf.reduce_sum(loss) for loss in losses])
+        class_loss, box_loss = tf.unstack(tf.stack(sums) / self._normalizer(images, targets))
         logs = {"loss": class_loss + box_loss, "class_loss": class_loss, "box_loss": box_loss}
-        return self._track(logs)
+        return self.track(logs)
 
-    def compute_gradients(self, batch: Batch) -> tuple[Gradients, Logs]:
-        """This replica's unclipped gradients for `trainable_weights`. Updates the statistics."""
-        with fused.fast_gradients():
-            gradients, logs = self._average_over_parts(batch)
+    def compute_gradients(self, data: tuple[tf.Tensor, Any]) -> tuple[Gradients, Logs]:
+        images, targets = _without_sample_weight(data)
+        samples = _Samples(images, targets, self.sample_seeds(images))
+        normalizer = self._normalizer(images, targets)
+        gradients, logs = self.sum_over_batch(self._algorithm_1, samples, normalizer)
         logs["decay_loss"] = tf.constant(0.0)
         for index, weight in enumerate(self.trainable_weights):
             if weight.ndim > 1:
@@ -107,113 +100,109 @@ class DetAdvProp(keras.Model):
                 gradients[index] += self.weight_decay * kernel
                 logs["decay_loss"] += tf.nn.l2_loss(kernel)
         logs["decay_loss"] *= self.weight_decay
-        logs["loss"] = tf.add_n([value for name, value in logs.items() if name.endswith("_loss")])
+        logs["loss"] = tf.add_n([logs[n] for n in (*_LOSSES, *_ADVERSARIAL_LOSSES) if n in logs])
+        if self.attacks:
+            before, attacked = logs.pop("before"), logs.pop("attacked")
+            logs["attack_loss_rise"] = tf.math.divide_no_nan(logs.pop("after") - before, before)
+            logs |= {name: logs[name] / attacked for name in logs if name.endswith("_wins")}
         return gradients, logs
 
-    def probe_attack(self, batch: Batch) -> Logs:
-        """Sets the attack against noise of the same size, and changes no weight.
+    def _normalizer(self, images: tf.Tensor, targets: Any) -> tf.Tensor:
+        if hasattr(self.detection_loss, "count_positives"):
+            return 1 + distributed.total(self.detection_loss.count_positives(targets))
+        return distributed.total(tf.cast(tf.shape(images)[0], tf.float32))
 
-        Returns:
-            `images`, the adversarial ones, and the relative rise of the adversarial pass's loss
-            on them (`attack_rise`) and under random signs (`noise_rise`).
-        """
-        assert self.attack is not None
-        images, targets = batch
-        seed = self._seed_for_part(0)
-        with fused.fast_gradients():
-            result = self.attack(self.network, self.detection_loss, images, targets, seed)
-            signs = after(result.images, tf.random.stateless_normal(tf.shape(images), seed))
-            noisy = self.attack.step(images, signs)
-            rises = {}
-            for name, x in ("attack_rise", result.images), ("noise_rise", noisy):
-                loss = self.attack.score(self.network, self.detection_loss, x, targets)
-                rises[name] = _relative_rise(result.loss_before, loss)
-        return {"images": result.images} | rises
+    def _algorithm_1(self, samples: _Samples, normalizer: tf.Tensor) -> tuple[Gradients, Logs]:
+        """The logs are sums, which `compute_gradients` turns into rates."""
+        clean, to_attack = self._split(samples)
+        scale, results = self.loss_scale() / normalizer, []
+        passes = [_Pass(MAIN, clean, _size(samples) / _size(clean) / normalizer)]
+        for number, attack in enumerate(self.attacks, start=1):
+            images, targets, seeds = after(results, to_attack)
+            seeds = draws.stream(seeds, 2 * number)
+            results.append(attack(self.network, self.detection_loss, images, targets, seeds, scale))
+            attacked = _Samples(results[-1].images, targets, draws.stream(seeds, 1))
+            passes.append(
+                _Pass(attack.branch, attacked, _size(samples) / _size(attacked) / normalizer)
+            )
+        gradients, losses = self._train(passes, results)
 
-    def _average_over_parts(self, batch: Batch) -> tuple[Gradients, Logs]:
-        parts = self._count_parts(batch[0].shape[0])
-        if parts == 1:
-            return self._algorithm_1(batch, self._seed_for_part(0))
-        stacked = tf.nest.map_structure(lambda x: tf.reshape(x, [parts, -1, *x.shape[1:]]), batch)
-
-        def add_part(index: tf.Tensor, total: Any) -> tuple[tf.Tensor, Any]:
-            part = tf.nest.map_structure(lambda x: x[index], stacked)
-            result = self._algorithm_1(part, self._seed_for_part(index))
-            return index + 1, tf.nest.map_structure(lambda a, b: a + b / parts, total, result)
-
-        names = ("class_loss", "box_loss", *(_ATTACK_LOGS if self.attack else ()))
-        zeros = [tf.zeros(w.shape) for w in self.trainable_weights], dict.fromkeys(names, 0.0)
-        return tf.while_loop(
-            lambda index, _: index < parts, add_part, (0, zeros), parallel_iterations=1
-        )[1]
-
-    def _count_parts(self, batch_size: int | None) -> int:
-        if self.micro_batch_size is None:
-            return 1
-        if batch_size is None:
-            raise UserError("Micro-batches need a fixed batch size: use drop_remainder=True.")
-        sizes = range(1, self.micro_batch_size + 1)
-        return batch_size // max(size for size in sizes if batch_size % size == 0)
-
-    def _algorithm_1(self, batch: Batch, seed: tf.Tensor) -> tuple[Gradients, Logs]:
-        images, targets = batch
+        sums = [
+            (name, passes[0].weight * loss) for name, loss in zip(_LOSSES, losses[0], strict=False)
+        ]
+        for attack, result, each, pair in zip(
+            self.attacks, results, passes[1:], losses[1:], strict=True
+        ):
+            sums += zip(_ADVERSARIAL_LOSSES, [each.weight * loss for loss in pair], strict=True)
+            now = tf.add_n(pair) if result.loss_after is None else result.loss_after
+            sums += [
+                ("before", result.loss_before),
+                ("after", now),
+                ("attacked", tf.ones_like(now)),
+            ]
+            for index, name in enumerate(attack.losses):
+                sums.append((f"{name}_attack_wins", tf.cast(result.winners == index, tf.float32)))
         logs: Logs = {}
-        passes = {"": (MAIN, images)}
-        if self.attack:
-            result = self.attack(self.network, self.detection_loss, images, targets, seed)
-            passes = {"adversarial_": (ADVERSARIAL, result.images), **passes}
-            logs["class_attack_wins"] = tf.reduce_mean(tf.cast(result.class_wins, tf.float32))
-            logs["box_attack_wins"] = 1 - logs["class_attack_wins"]
-            logs["attack_loss_rise"] = _relative_rise(result.loss_before, result.loss_after)
+        for name, values in sums:
+            logs[name] = logs.get(name, 0.0) + tf.reduce_sum(values)
+        return gradients, logs
 
-        weights = self.trainable_weights
+    def _train(self, passes: list[_Pass], earlier: Any) -> tuple[Gradients, list[list[tf.Tensor]]]:
+        """The summed gradients, and each pass's class and box losses [B].
+
+        Branches run one after another. Passes through one branch share a batch and its statistics.
+        """
+        weights = [weight.value for weight in self.trainable_weights]
         terms: list[list[tf.Tensor]] = [[] for _ in weights]
-        for prefix, (branch, inputs) in passes.items():
-            inputs = after(terms, inputs)
-            with tf.GradientTape() as tape, norm_mode(branch, step=self._step()):
-                losses = self.detection_loss(self.network(inputs, training=True), targets)
-                class_loss, box_loss = (tf.reduce_sum(loss) for loss in losses)
-                total = class_loss + box_loss
-            logs |= {f"{prefix}class_loss": class_loss, f"{prefix}box_loss": box_loss}
+        losses: list[list[tf.Tensor]] = [[] for _ in passes]
+        for branch in dict.fromkeys(each.branch for each in reversed(passes)):
+            numbers = [number for number, each in enumerate(passes) if each.branch == branch]
+            parts = [passes[number].samples for number in numbers]
+            images, targets, seeds = tf.nest.map_structure(lambda *x: tf.concat(x, 0), *parts)
+            images = after([earlier, terms], images)
+            tape = tf.GradientTape(watch_accessed_variables=False)
+            with tape, norm_mode(branch, step=self.steps_taken()), draws.seeded_layers(seeds):
+                tape.watch(weights)
+                pair = self.detection_loss(self.network(images, training=True), targets)
+                sizes = [tf.shape(part.images)[0] for part in parts]
+                for number, *own in zip(numbers, *(tf.split(x, sizes) for x in pair), strict=True):
+                    losses[number] = own
+                total = sum(passes[n].weight * tf.reduce_sum(tf.add_n(losses[n])) for n in numbers)
+                total *= self.loss_scale()
             for term, gradient in zip(terms, tape.gradient(total, weights), strict=True):
                 if gradient is not None:  # a pass reaches only one branch's gamma and beta
-                    term.append(gradient)
+                    term.append(tf.convert_to_tensor(gradient))
         gradients = [
             sum(term[1:], term[0]) if term else tf.zeros(weight.shape)
             for term, weight in zip(terms, weights, strict=True)
         ]
-        return gradients, logs
+        return gradients, losses
 
-    def _step(self) -> tf.Tensor:
-        return tf.cast(self.optimizer.iterations, tf.int32)
+    def _split(self, samples: _Samples) -> tuple[_Samples, _Samples]:
+        """The samples to train on as they are, and those to attack."""
+        if self.adversarial_share == 1 or not self.attacks:
+            return samples, samples
+        size = samples.images.shape[0]
+        if size is None or size < 2:
+            raise UserError(
+                "An adversarial_share below 1 needs a fixed number of images, at least 2, in each "
+                "replica's batch or micro-batch."
+            )
+        count = min(max(round(self.adversarial_share * size), 1), size - 1)
+        clean, to_attack = slice(count, None), slice(count)
+        return _rows(samples, clean), _rows(samples, to_attack)
 
-    def _seed_for_part(self, part: int | tf.Tensor) -> tf.Tensor:
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        seed = tf.random.fold_in(tf.stack([self.seed, self._step()]), replica)
-        return tf.random.fold_in(seed, part)
 
-    def _track(self, logs: Logs) -> Logs:
-        trackers = [tracker for tracker in self.trackers if tracker.name in logs]
-        for tracker in trackers:
-            tracker.update_state(logs[tracker.name])
-        return {tracker.name: tracker.result() for tracker in trackers}
+def _rows(samples: _Samples, rows: slice) -> _Samples:
+    return tf.nest.map_structure(lambda x: x[rows], samples)
 
 
-def _without_sample_weight(data: Batch) -> Batch:
+def _size(samples: _Samples) -> tf.Tensor:
+    return tf.cast(tf.shape(samples.images)[0], tf.float32)
+
+
+def _without_sample_weight(data: tuple[tf.Tensor, Any]) -> tuple[tf.Tensor, Any]:
     images, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     if targets is None or sample_weight is not None:
         raise UserError("DetAdvProp takes batches of (images, targets), with no sample weights.")
-    return images, targets
-
-
-def _relative_rise(before: tf.Tensor, now: tf.Tensor) -> tf.Tensor:
-    return tf.math.divide_no_nan(tf.reduce_sum(now - before), tf.reduce_sum(before))
-
-
-def _clip(gradients: Gradients, limit: float, then_scale: float) -> tuple[Gradients, tf.Tensor]:
-    """Clips each norm and then the joint one, in one multiplication. Also returns the raw norm."""
-    norms = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(gradient) for gradient in gradients]))
-    scales = limit / tf.maximum(norms, limit)
-    scales *= then_scale * limit / tf.maximum(tf.norm(norms * scales), limit)
-    clipped = [g * scale for g, scale in zip(gradients, tf.unstack(scales), strict=True)]
-    return clipped, tf.norm(norms)
+    return tf.nest.map_structure(tf.convert_to_tensor, (images, targets))

@@ -84,7 +84,7 @@ class EfficientDet(keras.Model):
         anchor_ratios: Sequence[float] = (1.0, 2.0, 0.5),
         name: str = "efficientdet",
     ) -> None:
-        super().__init__(name=name)
+        super().__init__(name=name, autocast=False)
         for value, choices in (variant, VARIANTS), (normalization, NORMALIZATIONS):
             if value not in choices:
                 raise UserError(f"'{value}' is not one of {', '.join(choices)}.")
@@ -119,14 +119,15 @@ class EfficientDet(keras.Model):
     def call(self, images: tf.Tensor, training: bool | None = None) -> Outputs:
         if not images.dtype.is_floating:
             raise UserError(f"Images must be floats in [0, 1], not {images.dtype.name}: / 255.")
+        images = tf.cast(images, tf.float32)
         normalization = NORMALIZATIONS[self.normalization]
         features = self.backbone(
             (images - normalization.mean) / normalization.std, training=training
         )
         features = self.pyramid(features, training=training)
         return {
-            "class_logits": self.class_head(features, training=training),
-            "box_codes": self.box_head(features, training=training),
+            "class_logits": tf.cast(self.class_head(features, training=training), tf.float32),
+            "box_codes": tf.cast(self.box_head(features, training=training), tf.float32),
         }
 
     def get_config(self) -> dict[str, Any]:

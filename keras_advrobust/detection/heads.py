@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.detection.bifpn import LEVELS
-from keras_advrobust.layers import fused
+from keras_advrobust.layers import fused, recomputed
 from keras_advrobust.layers.conv import Conv, built_norm
 
 
@@ -24,7 +24,7 @@ class Head(keras.layers.Layer):
 
     def call(self, features: list[tf.Tensor], training: bool | None = None) -> tf.Tensor:
         for block in self.blocks:
-            features = block(features, training=training)
+            features = recomputed(block, features, training=training)
         batch, _, _, channels = keras.ops.shape(features[0])
         # Joining the levels before the projection moves far less memory than after it.
         cells = [tf.reshape(self.depthwise(x), [batch, -1, channels]) for x in features]

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable
 
+import keras
 import tensorflow as tf
 
 from keras_advrobust.detection.targets import BACKGROUND, Targets
-from keras_advrobust.layers import fused
+from keras_advrobust.layers import draws, fused
 
 Outputs = dict[str, tf.Tensor]
 """`class_logits`: float32 [B, anchors, classes]. `box_codes`: float32 [B, anchors, 4]."""
@@ -34,23 +35,27 @@ class DetectionLoss:
         self._focal_loss = _focal_loss_function(alpha, gamma)
 
     def __call__(self, outputs: Outputs, targets: Targets) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each image's share [B] of the batch's class loss and of its weighted box loss."""
+        """Each image's class loss [B] and weighted box loss [B], summed over its anchors."""
         positive = tf.cast(targets["classes"] != BACKGROUND, tf.float32)
-        normalizer = 1 + tf.reduce_sum(positive)
-        class_loss = self._focal_loss(outputs["class_logits"], targets["classes"])
-        error = tf.abs(outputs["box_codes"] - targets["boxes"])
+        logits, codes = (tf.cast(outputs[key], tf.float32) for key in ("class_logits", "box_codes"))
+        class_loss = self._focal_loss(logits, targets["classes"])
+        error = tf.abs(codes - targets["boxes"])
         quadratic = tf.minimum(error, self.huber_delta)
         huber = tf.reduce_mean(quadratic * (error - quadratic / 2), -1)
         box_loss = self.box_weight * tf.reduce_sum(huber * positive, -1)
-        return class_loss / normalizer, box_loss / normalizer
+        return class_loss, box_loss
 
-    def random_targets(self, outputs: Outputs, seed: tf.Tensor) -> Targets:
+    def count_positives(self, targets: Targets) -> tf.Tensor:
+        """Training divides the losses by 1 plus this count over the global batch."""
+        return tf.reduce_sum(tf.cast(targets["classes"] != BACKGROUND, tf.float32))
+
+    def random_targets(self, outputs: Outputs, seeds: tf.Tensor) -> Targets:
         """Wrong answers for a targeted attack: a random class and box for every anchor."""
-        class_seed, box_seed = tf.unstack(tf.random.split(seed))
-        shape, classes = tf.shape(outputs["box_codes"]), outputs["class_logits"].shape[-1]
+        _, anchors, classes = keras.ops.shape(outputs["class_logits"])
+        values = draws.uniform(seeds, [anchors, 5])
         return {
-            "classes": tf.random.stateless_uniform(shape[:-1], class_seed, 0, classes, tf.int32),
-            "boxes": tf.random.stateless_uniform(shape, box_seed, -1.0, 1.0),
+            "classes": tf.cast(values[..., 0] * classes, tf.int32),
+            "boxes": 2 * values[..., 1:] - 1,
         }
 
 

@@ -1,97 +1,145 @@
-"""Det-AdvProp's attack: one step on the class loss, one on the box loss, and the stronger wins."""
+"""Det-AdvProp's attack: one candidate for each loss, and the strongest wins."""
 
-import contextlib
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from keras_advrobust.attacks.ascent import ascend
+from keras_advrobust.attacks.lost_gradients import count_lost, report_lost
 from keras_advrobust.attacks.signed_gradient import LEVEL, signed_step
-from keras_advrobust.detection.losses import DetectionLoss
-from keras_advrobust.detection.targets import Targets
+from keras_advrobust.detection.targets import BACKGROUND
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import norm_mode
 from keras_advrobust.layers.ordering import after
+from keras_advrobust.layers.split_batch_norm import is_synchronized
+from keras_advrobust.settings import require_count
 
 ADVERSARIAL = "adversarial"
 """The name of the auxiliary BatchNorm branch."""
 
+PerImageLosses = Callable[[Any, Any], tuple[tf.Tensor, tf.Tensor]]
+"""Maps a detector's outputs and the targets to each image's class loss [B] and box loss [B]."""
+
+_LOSSES: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
+    "class": lambda class_loss, _: class_loss,
+    "box": lambda _, box_loss: box_loss,
+    "total": tf.add,
+}
+
 
 class AttackResult(NamedTuple):
     images: tf.Tensor  # [B, H, W, 3] in [0, 1]
-    class_wins: tf.Tensor  # bool [B]
-    loss_before: tf.Tensor  # [B]: the clean images' detection loss through the auxiliary branch
-    loss_after: tf.Tensor  # [B]: the winners'
+    winners: tf.Tensor  # int32 [B]: an index into the attack's `losses`
+    loss_before: tf.Tensor  # [B]: the clean images' detection loss through the attack's branch
+    loss_after: tf.Tensor | None  # [B]: the winners', if there was a choice to make
 
 
 @dataclasses.dataclass(frozen=True)
 class MaxMaxAttack:
-    """Makes adversarial images through the auxiliary branch, and changes no weight or statistic.
+    """Makes adversarial images through a BatchNorm branch, and changes no weight or statistic.
 
     Args:
         epsilon: The largest change to a pixel, in 8-bit levels.
-        targeted: Step towards random labels for all anchors, not away from the true ones.
+        targeted: Step towards random labels, not away from the true ones.
+        object_anchors_only: A targeted attack leaves background anchors their true label.
+        losses: Any of "class", "box" and "total". With one there is no choice to make.
+        steps: For each candidate. Each is `epsilon / steps` long.
+        branch: "main" gives ordinary adversarial training, with a single BatchNorm.
         batch_statistics: Normalise as the training pass will. Through the moving statistics
             the attack is much weaker.
     """
 
     epsilon: float = 1.0
     targeted: bool = False
+    object_anchors_only: bool = False
+    losses: Sequence[str] = ("class", "box")
+    steps: int = 1
+    branch: str = ADVERSARIAL
     batch_statistics: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.epsilon <= 255:
             raise UserError(f"epsilon is in 8-bit levels, from 0 to 255, not {self.epsilon}.")
+        require_count("MaxMaxAttack.steps", self.steps)
+        if not self.losses or not set(self.losses) <= set(_LOSSES):
+            raise UserError(f"MaxMaxAttack.losses lists some of {[*_LOSSES]}, not {self.losses!r}.")
+        if self.object_anchors_only and not self.targeted:
+            raise UserError("MaxMaxAttack.object_anchors_only needs a targeted attack.")
 
     def __call__(
         self,
         network: keras.Model,
-        loss: DetectionLoss,
+        loss: PerImageLosses,
         images: tf.Tensor,
-        targets: Targets,
-        seed: tf.Tensor,
+        targets: Any,
+        seeds: tf.Tensor,
+        loss_scale: float | tf.Tensor = 1.0,
     ) -> AttackResult:
-        """Attacks images [B, H, W, 3] in [0, 1]. `seed` is a stateless seed, of shape [2]."""
+        """Attacks images [B, H, W, 3] in [0, 1]. For `seeds` [B, 2], see `layers.draws`."""
+        scale = -loss_scale if self.targeted else loss_scale
         tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
-        with tape, self._mode():
+        with tape:
             tape.watch(images)
-            outputs = network(images, training=False)
-            objectives = true_losses = loss(outputs, targets)
+            outputs = self._forward(network, images)
+            aim, true_losses = targets, loss(outputs, targets)
+            aimed_losses = true_losses
             if self.targeted:
-                class_loss, box_loss = loss(outputs, loss.random_targets(outputs, seed))
-                objectives = -class_loss, -box_loss
-        class_gradient = tape.gradient(objectives[0], images)
-        box_gradient = tape.gradient(
-            objectives[1], images, after(class_gradient, tf.ones_like(objectives[1]))
-        )
+                aim = self._wrong_targets(loss, outputs, targets, seeds)
+                aimed_losses = loss(outputs, aim)
+            objectives = [scale * _LOSSES[name](*aimed_losses) for name in self.losses]
+        gradients: list[tf.Tensor] = []
+        for objective in objectives:
+            start = after(gradients, tf.ones_like(objective))
+            gradients.append(tape.gradient(objective, images, start))
+            report_lost(count_lost(objective, gradients[-1]))
         del tape  # frees the activations when run eagerly
 
-        for_class = self.step(images, after(box_gradient, class_gradient))
-        class_score = self.score(network, loss, for_class, targets)
-        for_box = self.step(images, after(class_score, box_gradient))
-        box_score = self.score(network, loss, for_box, targets)
-        class_wins = class_score >= box_score
-        return AttackResult(
-            images=tf.where(class_wins[:, None, None, None], for_class, for_box),
-            class_wins=class_wins,
-            loss_before=tf.add_n(true_losses),
-            loss_after=tf.maximum(class_score, box_score),
-        )
+        def finish(name: str, gradient: tf.Tensor) -> tf.Tensor:
+            radius = self.epsilon * LEVEL
+            first = signed_step(images, gradient, radius / self.steps, images, radius)
+            if self.steps == 1:
+                return first
+            return ascend(
+                lambda x: scale * _LOSSES[name](*loss(self._forward(network, x), aim)),
+                images,
+                first,
+                radius=radius,
+                step_size=radius / self.steps,
+                steps=self.steps - 1,
+                unrolled=is_synchronized(network),
+            )
 
-    def step(self, images: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
-        """Moves every pixel by epsilon along the sign of `direction`."""
-        radius = self.epsilon * LEVEL
-        return signed_step(images, direction, radius, images, radius)
+        best, best_score = finish(self.losses[0], after(gradients, gradients[0])), None
+        winners = tf.zeros_like(objectives[0], tf.int32)
+        for index, name in enumerate(self.losses[1:], start=1):
+            if best_score is None:
+                best_score = self.score(network, loss, best, targets)
+            candidate = finish(name, after(best_score, gradients[index]))
+            score = self.score(network, loss, candidate, targets)
+            wins = score > best_score
+            best = tf.where(wins[:, None, None, None], candidate, best)
+            winners, best_score = tf.where(wins, index, winners), tf.maximum(score, best_score)
+        return AttackResult(best, winners, tf.add_n(true_losses), best_score)
 
     def score(
-        self, network: keras.Model, loss: DetectionLoss, images: tf.Tensor, targets: Targets
+        self, network: keras.Model, loss: PerImageLosses, images: tf.Tensor, targets: Any
     ) -> tf.Tensor:
-        """Each image's detection loss [B] on the true labels, through the auxiliary branch."""
-        with self._mode():
-            return tf.add_n(loss(network(images, training=False), targets))
+        """Each image's detection loss [B] on the true labels, through the attack's branch."""
+        return tf.add_n(loss(self._forward(network, images), targets))
 
-    def _mode(self) -> contextlib.AbstractContextManager[None]:
-        return norm_mode(
-            ADVERSARIAL, batch_statistics=self.batch_statistics, update_statistics=False
-        )
+    def _forward(self, network: keras.Model, images: tf.Tensor) -> Any:
+        statistics = self.batch_statistics
+        with norm_mode(self.branch, batch_statistics=statistics, update_statistics=False):
+            return network(images, training=False)
+
+    def _wrong_targets(self, loss: Any, outputs: Any, targets: Any, seeds: tf.Tensor) -> Any:
+        if not hasattr(loss, "random_targets"):
+            raise UserError("A targeted attack needs a loss with `random_targets(outputs, seeds)`.")
+        wrong = loss.random_targets(outputs, seeds)
+        if self.object_anchors_only:
+            is_object = targets["classes"] != BACKGROUND
+            wrong["classes"] = tf.where(is_object, wrong["classes"], BACKGROUND)
+        return wrong

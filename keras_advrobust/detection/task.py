@@ -1,27 +1,28 @@
 """Detection, as the training loop sees it."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_advrobust import images as image_files
 from keras_advrobust.detection import pretrained
+from keras_advrobust.detection.attack_probe import AttackProbe
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
 from keras_advrobust.detection.data.splits import open_for_training
-from keras_advrobust.detection.det_advprop import Batch, DetAdvProp
+from keras_advrobust.detection.det_advprop import DetAdvProp
 from keras_advrobust.detection.detector import Detector
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.efficientdet import EfficientDet
-from keras_advrobust.interfaces import Metrics, Stage
+from keras_advrobust.detection.targets import Targets
+from keras_advrobust.files import any_path
+from keras_advrobust.interfaces import InputContext, Metrics, Stage
 from keras_advrobust.layers import split_norms
+from keras_advrobust.layers.split_batch_norm import with_all_branches
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.runtime import compile_for
 from keras_advrobust.settings import height_and_width, require_data
 from keras_advrobust.terminal import log
 
@@ -64,7 +65,7 @@ class DetectionTask:
         max_detections: int = 100,
     ) -> None:
         size = height_and_width(image_size)
-        paths = (Path(path) if path else None for path in (val_data, images))
+        paths = (any_path(path) if path else None for path in (val_data, images))
         self.training_set, self.validation_set = open_for_training(require_data(data), *paths)
         self.training_size = len(self.training_set)
         self.augmentation = augmentation
@@ -75,7 +76,7 @@ class DetectionTask:
         )
 
         trained_on = {image.key for image in self.training_set.images}
-        run = RunFolder(Path(init_from).expanduser()) if init_from else None
+        run = RunFolder(init_from) if init_from else None
         if run is not None:
             if run.is_run():
                 source = Detector.from_metadata(*run.load_model(task="detection"))
@@ -99,10 +100,11 @@ class DetectionTask:
                 norm.frozen_statistics = True
 
         self.model = make_model(network)
+        self._probe = AttackProbe(self.model)
         self.stages = [Stage("detection", lambda steps: self.model)]
         if run is not None and run.restore_auxiliary(self.model.auxiliary_weights):
             log.info(f"Restored the auxiliary BatchNorm branch from {run.path}.")
-        self.backbone_variables = _with_all_branches(network.backbone)
+        self.backbone_variables = with_all_branches(network.backbone)
         self.predictor = Detector(
             network,
             classes,
@@ -111,10 +113,19 @@ class DetectionTask:
             trained_on=trained_on,
         )
 
-    def batches(self, batch_size: int, seed: int, first_step: int) -> tf.data.Dataset:
+    def batches(
+        self, batch_size: int, seed: int, first_step: int, context: InputContext | None = None
+    ) -> tf.data.Dataset:
         network, size = self.predictor.network, self.predictor.image_size
         return training_batches(
-            self.training_set, network, size, batch_size, self.augmentation, seed, first_step
+            self.training_set,
+            network,
+            size,
+            batch_size,
+            self.augmentation,
+            seed,
+            first_step,
+            context,
         )
 
     def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:
@@ -125,29 +136,12 @@ class DetectionTask:
         self.predictor.score_threshold = scores.best_threshold() or Detector.score_threshold
         return scores.as_metrics() | {"score_threshold": self.predictor.score_threshold}
 
-    def write_summaries(self, batch: Batch) -> None:
+    def write_summaries(self, batch: tuple[tf.Tensor, Targets]) -> None:
         encoded = itertools.islice(self.validation_set.source.read(), _PICTURES)
         for number, (_, data) in enumerate(encoded):
             pixels = image_files.decode_image(data).numpy()
             picture = draw_detections(pixels, self.predictor.predict(pixels))
             picture.thumbnail((800, 800))
             tf.summary.image(f"detections/{number}", np.asarray(picture)[None])
-        if self.model.attack is None:
-            return
-        batch = tf.nest.map_structure(lambda x: x[: self.model.micro_batch_size], batch)
-        probe = self._probe_attack(batch)
-        tf.summary.scalar("attack/loss_rise", probe["attack_rise"])
-        tf.summary.scalar("attack/loss_rise_of_random_signs", probe["noise_rise"])
-        clean, adversarial = batch[0], probe["images"]
-        perturbation = (tf.sign(adversarial - clean) + 1) / 2
-        pictures = tf.concat([clean, adversarial, perturbation], 2)
-        tf.summary.image("clean, adversarial, perturbation", pictures, max_outputs=2)
-
-    @functools.cached_property
-    def _probe_attack(self) -> Callable[[Batch], dict[str, tf.Tensor]]:
-        return compile_for(self.model, self.model.probe_attack)
-
-
-def _with_all_branches(layer: keras.Layer) -> Sequence[keras.Variable]:
-    branches = [branch for norm in split_norms(layer) for branch in norm.branches.values()]
-    return layer.weights + [weight for branch in branches for weight in branch.weights]
+        if self.model.attacks:
+            self._probe.write_summaries(*batch)

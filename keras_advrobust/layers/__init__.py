@@ -1,10 +1,18 @@
 """Split BatchNorm, its mode flag, and the convolutions that work with it."""
 
 from keras_advrobust.layers.mode import MAIN, norm_mode
+from keras_advrobust.layers.recomputation import recomputed
 from keras_advrobust.layers.split_batch_norm import (
     SplitBatchNormalization,
     add_branch,
     split_norms,
 )
 
-__all__ = ["MAIN", "SplitBatchNormalization", "add_branch", "norm_mode", "split_norms"]
+__all__ = [
+    "MAIN",
+    "SplitBatchNormalization",
+    "add_branch",
+    "norm_mode",
+    "recomputed",
+    "split_norms",
+]

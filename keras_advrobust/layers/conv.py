@@ -9,14 +9,16 @@ from keras_advrobust.layers import fused
 from keras_advrobust.layers.split_batch_norm import SplitBatchNormalization
 
 
-def built_norm(channels: int, name: str, epsilon: float = 1e-3) -> SplitBatchNormalization:
-    norm = SplitBatchNormalization(epsilon=epsilon, name=name)
+def built_norm(
+    channels: int, name: str, epsilon: float = 1e-3, momentum: float = 0.99
+) -> SplitBatchNormalization:
+    norm = SplitBatchNormalization(momentum, epsilon, name=name)
     norm.build((None, None, None, channels))
     return norm
 
 
 class Conv(keras.layers.Layer):
-    """A convolution over [B, H, W, C] whose weights exist from the start.
+    """A convolution over [B, H, W, C], in its input's precision. Its weights exist from the start.
 
     Args:
         inputs: Input channels.
@@ -41,17 +43,18 @@ class Conv(keras.layers.Layer):
         symmetric_padding: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(autocast=False, **kwargs)
         self.depthwise = outputs is None
         self.size, self.stride = size, stride
         self.symmetric_padding = symmetric_padding
         with keras.name_scope(self.name):
-            shape = (size, size, inputs, outputs or 1)
-            self.kernel = self.add_weight(shape, initializer, name="kernel")
+            shape: tuple[int, ...] = (size, size, inputs, outputs or 1)
+            self.kernel = self.add_weight(shape, initializer, name="kernel", autocast=False)
             self.bias = None
             if bias is not None:
                 constant = keras.initializers.Constant(bias)
-                self.bias = self.add_weight((outputs or inputs,), constant, name="bias")
+                shape = (outputs or inputs,)
+                self.bias = self.add_weight(shape, constant, name="bias", autocast=False)
         self.built = True
 
     def call(
@@ -63,8 +66,8 @@ class Conv(keras.layers.Layer):
         if scale is not None:
             kernel *= scale[:, None] if self.depthwise else scale
             bias = shift if bias is None else bias * scale + shift
-        x = self._convolve(x, kernel)
-        return x if bias is None else tf.nn.bias_add(x, bias)
+        x = self._convolve(x, tf.cast(kernel, x.dtype))
+        return x if bias is None else tf.nn.bias_add(x, tf.cast(bias, x.dtype))
 
     def normalized(
         self, x: tf.Tensor, norm: SplitBatchNormalization, training: bool | None
@@ -92,7 +95,7 @@ class ConvNorm(keras.layers.Layer):
     def __init__(
         self, inputs: int, outputs: int | None, *, name: str, epsilon: float = 1e-3, **conv: Any
     ) -> None:
-        super().__init__(name=name)
+        super().__init__(name=name, autocast=False)
         with keras.name_scope(name):
             self.conv = Conv(inputs, outputs, name="conv", **conv)
             self.norm = built_norm(outputs or inputs, "norm", epsilon)

@@ -39,7 +39,11 @@ def kernel(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     XLA over a whole network is several times slower on a CPU, but is the fastest way to run a
     chain of element-wise operations.
     """
-    compiled = tf.function(function, jit_compile=True, autograph=False)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def compiled(*tensors: tf.Tensor) -> tf.Tensor:
+        with tf.device(None):  # or it would stay on the replica that traced it
+            return function(*tensors)
 
     @functools.cache
     def traced(*specs: tf.TensorSpec) -> Callable[..., tf.Tensor]:
@@ -89,7 +93,7 @@ def _swish_slope(x: tf.Tensor) -> tf.Tensor:
 
 
 def _with_spatial_mean(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return x, tf.reduce_mean(x, [1, 2], keepdims=True)
+    return x, tf.cast(tf.reduce_mean(tf.cast(x, tf.float32), [1, 2], keepdims=True), x.dtype)
 
 
 _swish_kernel = kernel(_swish)
@@ -102,8 +106,8 @@ def _swish_backward(upstream: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 
 @kernel
 def _swish_and_mean_backward(upstream: tf.Tensor, to_mean: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    pixels = tf.cast(tf.shape(x)[1] * tf.shape(x)[2], x.dtype)
-    return (upstream + to_mean / pixels) * _swish_slope(x)
+    pixels = tf.cast(tf.shape(x)[1] * tf.shape(x)[2], tf.float32)  # too many for float16
+    return (upstream + tf.cast(tf.cast(to_mean, tf.float32) / pixels, x.dtype)) * _swish_slope(x)
 
 
 def _shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:

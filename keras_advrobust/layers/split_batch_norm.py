@@ -6,8 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_advrobust.distributed import replicas
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.mode import MAIN, current_mode, ramped_decay
+from keras_advrobust.layers.nesting import all_layers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +51,7 @@ class SplitBatchNormalization(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.autocast = False  # the output has the input's precision, and statistics are float32
         self.momentum = momentum
         self.epsilon = epsilon
         self.frozen_statistics = frozen_statistics
@@ -100,11 +103,12 @@ class SplitBatchNormalization(keras.layers.Layer):
         if not self.uses_batch_statistics(training):
             return _apply(inputs, *self.scale_and_shift())
         branch, mode = self._active_branch(), current_mode()
-        if self.synchronized or inputs.shape.rank != 4:
+        is_shared = self.synchronized and replicas.replica_count() > 1
+        if is_shared or inputs.shape.rank != 4:
             axes = list(range(inputs.shape.rank - 1))
-            mean, variance = keras.ops.moments(
-                tf.cast(inputs, tf.float32), axes, synchronized=self.synchronized
-            )
+            mean, variance = tf.nn.moments(tf.cast(inputs, tf.float32), axes)
+            if is_shared:
+                mean, variance = _over_replicas(mean, variance)
             outputs = _apply(inputs, *self._affine_map(branch, mean, variance))
         else:
             outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
@@ -147,9 +151,27 @@ class SplitBatchNormalization(keras.layers.Layer):
 
 def split_norms(model: keras.Layer) -> list[SplitBatchNormalization]:
     """Every SplitBatchNormalization in `model`, at any depth."""
-    # Keras has no public walk over nested layers.
-    layers = model._flatten_layers()
-    return [layer for layer in layers if isinstance(layer, SplitBatchNormalization)]
+    return [layer for layer in all_layers(model) if isinstance(layer, SplitBatchNormalization)]
+
+
+def is_synchronized(model: keras.Layer) -> bool:
+    """Whether a pass with batch statistics talks to other replicas, which a loop forbids."""
+    has_peers = tf.distribute.get_strategy().num_replicas_in_sync > 1
+    return has_peers and any(getattr(x, "synchronized", False) for x in all_layers(model))
+
+
+def with_all_branches(model: keras.Layer) -> list[keras.Variable]:
+    """The model's variables, and the weights of its auxiliary branches."""
+    branches = [b for n in split_norms(model) for name, b in n.branches.items() if name != MAIN]
+    return model.variables + [weight for branch in branches for weight in branch.weights]
+
+
+def moving_statistics(model: keras.Layer) -> list[keras.Variable]:
+    """The means and variances that training updates, in every branch and in Keras's BatchNorm."""
+    owners = [x for x in all_layers(model) if isinstance(x, keras.layers.BatchNormalization)]
+    for norm in split_norms(model):
+        owners += [] if norm.frozen_statistics else norm.branches.values()
+    return [variable for x in owners for variable in (x.moving_mean, x.moving_variance)]
 
 
 def add_branch(model: keras.Layer, name: str) -> list[keras.Variable]:
@@ -162,6 +184,13 @@ def add_branch(model: keras.Layer, name: str) -> list[keras.Variable]:
     if not norms:
         raise UserError(f"{model.name} has no SplitBatchNormalization layer to add a branch to.")
     return [weight for norm in norms for weight in norm.add_branch(name).weights]
+
+
+def _over_replicas(mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Joins the moments of equal shares in one exchange, and subtracts no large squares."""
+    means, variances = tf.unstack(replicas.stacked(tf.stack([mean, variance])), axis=1)
+    mean, spread = tf.nn.moments(means, [0])
+    return mean, spread + tf.reduce_mean(variances, 0)
 
 
 def _apply(inputs: tf.Tensor, scale: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:

@@ -4,18 +4,26 @@ import contextlib
 import io
 import json
 import math
+from collections.abc import Iterator
 
 import orbit
+import tensorflow as tf
 
+from keras_advrobust import distributed
 from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import Metrics, Predictor, Task
+from keras_advrobust.layers.precision import precision
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_count, require_positive
 from keras_advrobust.terminal import log
+from keras_advrobust.training.evaluator import Evaluator
+from keras_advrobust.training.execution import Execution
 from keras_advrobust.training.optimization import Optimization
+from keras_advrobust.training.plan import Plan, plan_run
 from keras_advrobust.training.progress import training_progress
-from keras_advrobust.training.runners import Evaluator, Trainer
+from keras_advrobust.training.run_lock import locked
 from keras_advrobust.training.state import Phase, TrainingState
+from keras_advrobust.training.trainer import Trainer
 
 _MOST_STEPS_PER_SUMMARY = 100
 _SAME_DATA_SHARE = 0.9  # leaves room to mend or remove a few images before resuming
@@ -29,102 +37,128 @@ def train(
     epochs: float,
     steps: int | None = None,
     optimization: Optimization | None = None,
+    execution: Execution | None = None,
     average_decay: float = 0.9998,
     evaluations: int = 10,
     patience: int | None = None,
     seed: int = 0,
     config: str = "",
 ) -> Metrics:
-    """Runs the loop, and returns the best model's validation metrics.
+    """Runs the loop on the strategy in scope, in which the task must have been built.
 
     Args:
+        batch_size: Over all replicas.
         steps: Overrides `epochs`.
         average_decay: Of the weight average, which is what gets validated and saved.
         evaluations: How many times to validate and checkpoint, evenly spaced.
         patience: Stop after this many validations in a row fall short of the last stage's best.
         seed: For the order and augmentation of the data.
         config: Kept in the run folder as the record of its settings.
+
+    Returns:
+        The best model's validation metrics.
     """
     require_count("BATCH_SIZE", batch_size)
     require_count("train.evaluations", evaluations)
     if patience is not None:
         require_count("train.patience", patience)
-    steps_per_epoch = task.training_size / batch_size
     if steps is None:
         require_positive("EPOCHS", epochs)
-        steps = math.ceil(epochs * steps_per_epoch)
+        steps = math.ceil(epochs * task.training_size / batch_size)
     require_count("STEPS", steps)
-    phases, stage_steps = [], _stage_steps(task, run, steps)
-    for stage, length in zip(task.stages, stage_steps, strict=True):
-        if length:
-            optimizer = (optimization or Optimization()).build(
-                batch_size, length, steps_per_epoch, task.backbone_variables, stage.rate_factor
-            )
-            phases.append(Phase(stage.name, stage.make_model(length), optimizer, length))
-    state = TrainingState(phases, average_decay)
-    first_step = _start_or_resume(run, state, task.predictor)
-    run.create(config, task.predictor, stage_steps)
-    stops = _validation_steps(state.phase_ends, evaluations)
+    execution, strategy = execution or Execution(), tf.distribute.get_strategy()
 
+    with _holding(run), precision(task.predictor.network, execution.precision):
+        plan = plan_run(task.stages, run, steps)
+        phases = list(_phases(task, plan, optimization or Optimization(), batch_size))
+        state = TrainingState(phases, average_decay, execution)
+        first_step = _start_or_resume(run, state, task.predictor)
+        batches = strategy.distribute_datasets_from_function(
+            lambda context: task.batches(batch_size, seed, first_step, context)
+        )
+        sample = task.batches(batch_size, seed, 0).take(1)
+        evaluator = Evaluator(task, state, run, sample)
+        if len(distributed.from_each_worker(first_step)) > 1:
+            raise UserError(f"{run.path} differs between the workers. All must share one folder.")
+        if distributed.is_chief():
+            run.create(config, task.predictor, plan._asdict())
+        with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
+            trainer = Trainer(state, batches, batch_size, run, on_step)
+            _run(trainer, evaluator, state, run, plan, evaluations, patience)
+    evaluator.warn_if_an_earlier_stage_was_better()
+    distributed.from_each_worker(0)  # waits for the chief to finish writing
+    return json.loads(run.metrics.read_bytes())
+
+
+def _run(
+    trainer: Trainer,
+    evaluator: Evaluator,
+    state: TrainingState,
+    run: RunFolder,
+    plan: Plan,
+    evaluations: int,
+    patience: int | None,
+) -> None:
+    first_step, writes = int(state.step), distributed.is_chief()
+    steps_per_summary = min(max(plan.steps // 100, 1), _MOST_STEPS_PER_SUMMARY)
     # The Controller prints a line of its own for every loop.
-    quiet = contextlib.redirect_stdout(io.StringIO())
-    with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs(), quiet:
-        batches = task.batches(batch_size, seed, first_step)
-        trainer = Trainer(state, batches, batch_size, run, on_step)
-        evaluator = Evaluator(task, state, run, next(iter(task.batches(batch_size, seed, 0))))
-        steps_per_summary = min(max(steps // 100, 1), _MOST_STEPS_PER_SUMMARY)
+    with contextlib.redirect_stdout(io.StringIO()):
         controller = orbit.Controller(
             global_step=state.step,
             trainer=trainer,
             evaluator=evaluator,
             steps_per_loop=steps_per_summary,
             summary_interval=steps_per_summary,
-            summary_dir=str(run.path / "train"),
-            eval_summary_dir=str(run.path / "validation"),
+            summary_dir=str(run.path / "train") if writes else None,
+            eval_summary_dir=str(run.path / "validation") if writes else None,
         )
-        for stop in [stop for stop in stops if stop >= first_step] or [first_step]:
-            if patience is not None and evaluator.evaluations_since_best() >= patience:
+        for stop in [step for step in plan.validation_steps(evaluations) if step >= first_step]:
+            if patience is not None and evaluator.failures_since(plan.latest_start) >= patience:
                 log.info(
                     f"Stopping early: no better score in {patience} validations (train.patience)."
                 )
                 break
             if state.step < stop:
-                if len(phases) > 1 and int(state.step) in (first_step, *state.phase_ends):
+                if len(state.phases) > 1 and int(state.step) in (first_step, *state.phase_ends):
                     log.info(f"Stage: {state.next_phase().name} training.")
-                controller.train(stop)
-                trainer.save_checkpoint()
+                with trainer.stop_request.deferring():  # a validation has nothing unsaved to lose
+                    controller.train(stop)
+                    trainer.save_checkpoint()
             if not evaluator.is_up_to_date():
                 controller.evaluate()
-    evaluator.warn_if_an_earlier_stage_was_better()
-    return json.loads(run.metrics.read_bytes())
 
 
-def _validation_steps(stage_ends: list[int], evaluations: int) -> list[int]:
-    """Each stage's end, and evenly spaced steps that are not right beside one."""
-    steps = stage_ends[-1]
-    even = {max(1, steps * number // evaluations) for number in range(1, evaluations)}
-    margin = steps / evaluations / 10
-    apart = {step for step in even if all(abs(step - end) > margin for end in stage_ends)}
-    return sorted(apart.union(stage_ends))
+@contextlib.contextmanager
+def _holding(run: RunFolder) -> Iterator[None]:
+    if not distributed.is_chief():
+        yield
+        return
+    if not run.is_run():
+        run.require_unused()  # before the lock's file goes there
+    with locked(run.path):
+        if not run.has_checkpoint():
+            run.require_unused()
+        run.remove_leftovers()
+        yield
 
 
-def _stage_steps(task: Task, run: RunFolder, steps: int) -> list[int]:
-    """The last stage takes what the others leave, so only it grows when a run is extended."""
-    earlier = [math.floor(stage.share * steps) for stage in task.stages[:-1]]
-    if run.has_checkpoint():
-        planned, earlier = earlier, run.read_manifest()["stage_steps"][:-1]
-        # A trial of a few steps must not stand in for the real run's first stages.
-        if len(earlier) != len(planned) or not sum(planned) / 2 <= sum(earlier) < steps:
-            raise UserError(
-                f"{run.path} holds a run whose stages do not suit this length. "
-                "Choose another --model_dir."
+def _phases(task: Task, plan: Plan, optimization: Optimization, batch_size: int) -> Iterator[Phase]:
+    for stage, length in zip(task.stages, plan.stage_steps, strict=True):
+        further = plan.further_steps if stage is task.stages[-1] else []
+        if length:
+            optimizer = optimization.build(
+                batch_size,
+                length,
+                task.training_size / batch_size,
+                task.backbone_variables,
+                stage.rate_factor,
+                further,
             )
-    return [*earlier, steps - sum(earlier)]
+            yield Phase(stage.name, stage.make_model(length), optimizer, length + sum(further))
 
 
 def _start_or_resume(run: RunFolder, state: TrainingState, predictor: Predictor) -> int:
     if not run.has_checkpoint():
-        run.require_unused()
         return 0
     manifest = run.read_manifest()
     before, now = set(manifest["trained_on"]), predictor.trained_on

@@ -46,10 +46,14 @@ class Optimization:
         steps_per_epoch: float,
         backbone_variables: Sequence[keras.Variable] = (),
         rate_factor: float = 1.0,
+        further_steps: Sequence[int] = (),
     ) -> keras.Optimizer:
+        """Each of `further_steps` repeats the schedule over that length, once `steps` are done."""
         exponent = 1.0 if self.optimizer == "sgd" else 0.5
         rate_factor *= (batch_size / self.reference_batch_size) ** exponent
-        schedule = self._schedule(self.learning_rate * rate_factor, steps, steps_per_epoch)
+        peak, lengths = self.learning_rate * rate_factor, [steps, *further_steps]
+        parts = [self._schedule(peak, length, steps_per_epoch) for length in lengths]
+        schedule = _InTurn(parts, lengths) if further_steps else parts[0]
         decay = self.decoupled_weight_decay
         if self.optimizer == "sgd":
             optimizer = PerWeightSGD(schedule, momentum=0.9, weight_decay=decay)
@@ -73,6 +77,19 @@ class Optimization:
         return schedules.CosineDecay(
             peak / 10, steps - warmup, warmup_target=peak, warmup_steps=warmup
         )
+
+
+@dataclasses.dataclass(eq=False)
+class _InTurn(schedules.LearningRateSchedule):
+    parts: Sequence[schedules.LearningRateSchedule]
+    lengths: Sequence[int]
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        rate, step = 0.0, tf.convert_to_tensor(step)
+        for part, length in zip(self.parts, self.lengths, strict=True):
+            rate = tf.where(step >= 0, part(step), rate)
+            step -= length
+        return rate
 
 
 class _PerWeightRate(keras.Optimizer):

@@ -4,15 +4,17 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.runtime import compile_for
+from keras_advrobust.files import AnyPath
+from keras_advrobust.runtime import compile_function
+from keras_advrobust.step import TrainingStep
 from keras_advrobust.terminal import log
+from keras_advrobust.training.execution import Execution
 from keras_advrobust.training.weight_average import WeightAverage
 
 
@@ -20,7 +22,7 @@ class Phase(NamedTuple):
     """A `Stage` made ready to run."""
 
     name: str
-    model: keras.Model
+    model: TrainingStep
     optimizer: keras.Optimizer
     steps: int
 
@@ -28,20 +30,27 @@ class Phase(NamedTuple):
 class TrainingState:
     """The phases of a run, which train one network in turn, and the average of their weights."""
 
-    def __init__(self, phases: Sequence[Phase], average_decay: float = 0.9998) -> None:
+    def __init__(
+        self,
+        phases: Sequence[Phase],
+        average_decay: float = 0.9998,
+        execution: Execution | None = None,
+    ) -> None:
         for phase in phases:
-            phase.model.compile(phase.optimizer)
-            phase.optimizer.build(phase.model.trainable_weights)
+            (execution or Execution()).compile(phase.model, phase.optimizer)
+        self._strategy = tf.distribute.get_strategy()
         self.phases = phases
         self.phase_ends = list(itertools.accumulate(phase.steps for phase in phases))
         self.weights = _distinct(phase.model.weights for phase in phases)
         self.average = WeightAverage(self.weights, average_decay)
         self.step = self.average.updates
         self._step_functions = {
-            phase.name: compile_for(phase.model, functools.partial(self._take_step, phase.model))
-            for phase in phases
+            name: compile_function(functools.partial(self._take_step, model), model.jit_compile)
+            for name, model, *_ in phases
         }
-        variables = _distinct(phase.model.variables + phase.optimizer.variables for phase in phases)
+        variables = _distinct(
+            model.variables + model.optimizer.variables for _, model, *_ in phases
+        )
         self._checkpoint = tf.train.Checkpoint(
             variables=[variable.value for variable in variables],
             average=self.average.average,
@@ -58,11 +67,18 @@ class TrainingState:
     def take_step(self, batch: Any) -> dict[str, tf.Tensor]:
         return self._step_functions[self.next_phase().name](batch)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: AnyPath) -> None:
         """Adds a checkpoint. The earlier one stays the latest until this one is whole."""
-        self._manager(folder).save(int(self.step))
+        try:
+            self._manager(folder).save(int(self.step))
+        except tf.errors.OpError as error:
+            reason = error.message.rpartition("; ")[2].partition(" [")[0]
+            raise UserError(
+                f"Cannot write a checkpoint in {folder}: {reason}. "
+                "Any earlier one is kept: make room, and run the same command again."
+            ) from error
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: AnyPath) -> None:
         for path in reversed(self._manager(folder).checkpoints):
             try:
                 self._checkpoint.restore(path).assert_consumed()
@@ -74,13 +90,21 @@ class TrainingState:
             f"set INIT_FROM='{folder.parent}' and choose a new --model_dir."
         )
 
-    def _manager(self, folder: Path) -> tf.train.CheckpointManager:
-        return tf.train.CheckpointManager(self._checkpoint, folder, max_to_keep=2)
+    def _manager(self, folder: AnyPath) -> tf.train.CheckpointManager:
+        return tf.train.CheckpointManager(self._checkpoint, str(folder), max_to_keep=2)
 
-    def _take_step(self, model: keras.Model, batch: Any) -> dict[str, tf.Tensor]:
-        logs = model.train_step(batch)
-        self.average.update()
-        return logs
+    def _take_step(self, model: TrainingStep, batch: Any) -> dict[str, tf.Tensor]:
+        def on_replica(batch: Any) -> dict[str, tf.Tensor]:
+            logs = model.train_step(batch)
+            self.average.update()
+            return logs
+
+        if not tf.distribute.has_strategy():
+            return on_replica(batch)
+        # Each replica reports the figures of the global batch.
+        return self._strategy.experimental_local_results(self._strategy.run(on_replica, (batch,)))[
+            0
+        ]
 
 
 def _distinct(groups: Iterable[Iterable[keras.Variable]]) -> list[keras.Variable]:

@@ -50,7 +50,7 @@ def slow_step(
     use_noise=True,
     noise_off_before_backward=False,
 ):
-    """Returns the loss, the gradients and the moving statistics. `seeds` has one per replica.
+    """Returns the loss, the gradients and the moving statistics. `seeds` has one per image.
 
     Rounding decides the sign of a gradient near 0, so two correct attacks can differ in stray
     pixels. The attacked images `tie_breaker` settle those, provided that 98% of the pixels agree.
@@ -67,8 +67,9 @@ def slow_step(
         for kernel, gradient in zip(noisy.attention_kernels, gradients, strict=True):
             kernel.assign_add(gamma * tf.norm(kernel) * gradient / tf.norm(gradient))
 
-    shard = (len(images) // len(seeds), *images.shape[1:])
-    attacked = images + 0.001 * tf.concat([tf.random.stateless_normal(shard, s) for s in seeds], 0)
+    attacked = images + 0.001 * tf.stack(
+        [tf.random.stateless_normal(images.shape[1:], s) for s in seeds]
+    )
     for _ in range(attack_steps):
         reference = hard if inner_distance == "ce" else predict(noisy, images, training=False)
         with tf.GradientTape() as tape:

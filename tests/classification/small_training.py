@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from keras_advrobust.backbones.deit import DeiT
 from keras_advrobust.backbones.visformer import Visformer
+from keras_advrobust.classification.training_method import Samples
 
 
 def small_deit():
@@ -33,6 +34,11 @@ def batch_for(network):
     return tf.constant(images, tf.float32), tf.constant([0, 1, 2, 1])
 
 
+def samples_of(method, images, labels):
+    """What a compiled `method` would make of the batch at its present step."""
+    return Samples(images, tf.one_hot(labels, method.num_classes), method.sample_seeds(images))
+
+
 class GradientRecorder(keras.optimizers.SGD):
     """Plain descent that keeps the last gradients, summed over the replicas."""
 
@@ -45,9 +51,8 @@ class GradientRecorder(keras.optimizers.SGD):
         super().update_step(gradient, variable, learning_rate)
 
 
-def compiled_step(method, learning_rate=0.0):
-    method.compile(optimizer=GradientRecorder(learning_rate))
-    method.optimizer.build(method.network.trainable_variables)
+def compiled_step(method, learning_rate=0.0, **execution):
+    method.compile(optimizer=GradientRecorder(learning_rate), **execution)
     return tf.function(method.train_step, autograph=False)
 
 

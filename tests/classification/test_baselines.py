@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification.baselines import CleanTraining, FastAdversarialTraining
 from keras_advrobust.errors import UserError
-from tests.classification.small_training import batch_for, compiled_step, relative_error
+from tests.classification.small_training import batch_for, compiled_step, relative_error, samples_of
 
 SLOPES = np.resize(np.float32([1, -1, -1]), (8, 8, 3))
 
@@ -36,7 +36,7 @@ def test_fast_training_uses_one_step_from_a_uniform_start_within_a_rising_budget
     step, (images, labels) = compiled_step(method), batch_for(method.network)
     harmful = np.where(labels.numpy()[:, None, None, None] == 0, -SLOPES, SLOPES)
     for budget in 2, 4, 6, 8, 8:
-        attacked = method.attack(images, tf.one_hot(labels, 3))
+        attacked = method.attack(samples_of(method, images, labels))
         shares = (attacked - images).numpy() * harmful * 255 / budget
         # Uniform in [-1, 1], moved by 1.25 and capped at 1.
         assert shares.min() == pytest.approx(0.25, abs=0.02)
@@ -54,7 +54,7 @@ def test_draws_depend_on_the_seed_and_the_step_alone():
         method.compile(optimizer="sgd")
         method.optimizer.iterations.assign(step)
         images, labels = batch_for(method.network)
-        return method.attack(images, tf.one_hot(labels, 3)).numpy().tobytes()
+        return method.attack(samples_of(method, images, labels)).numpy().tobytes()
 
     assert attack(0, 1) == attack(0, 1)
     assert len({attack(0, 1), attack(1, 0), attack(0, 0)}) == 3
@@ -86,11 +86,11 @@ def test_fit_validates_on_clean_images():
 def test_wrong_input_names_the_cure():
     method = CleanTraining(linear_network())
     images, labels = batch_for(method.network)
+    step = compiled_step(method)
     with pytest.raises(UserError, match="by 255"):
         method.train_step((tf.cast(images, tf.uint8), labels))
     with pytest.raises(UserError, match="integer class index"):
         method.train_step((images, tf.one_hot(labels, 3)))
-    step = compiled_step(method)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"Scale the images to \[0, 1\]"):
         step((images * 255, labels))
     with pytest.raises(tf.errors.InvalidArgumentError, match="from 0 to 2"):

@@ -5,12 +5,14 @@ import tensorflow as tf
 
 from keras_advrobust.classification.cap import CAP
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers import draws
 from tests.classification.slow_cap import copy_of, slow_step, surrogate_loss
 from tests.classification.small_training import (
     batch_for,
     compiled_step,
     flat,
     relative_error,
+    samples_of,
     small_deit,
     small_visformer,
 )
@@ -42,7 +44,7 @@ class WatchedCAP(CAP):
         """The slow step with the random draws of the last step taken."""
         shards = self.distribute_strategy.experimental_local_results(self.attacked.value)
         step = int(self.optimizer.iterations.numpy()) - 1
-        seeds = [tf.random.fold_in([0, step], replica) for replica in range(len(shards))]
+        seeds = draws.sample_seeds(0, step, tf.range(4))
         return slow_step(network, batch, seeds, tf.concat(shards, 0), **settings)
 
 
@@ -60,7 +62,7 @@ def test_compiled_step_matches_the_slow_one(stepped):
     cap, before, batch = stepped
     loss, gradients, statistics = cap.repeat_slowly(before, batch, **SETTINGS)
     assert relative_error(cap.optimizer.gradients, gradients) < TOLERANCE
-    assert float(cap.mean_loss.result()) == pytest.approx(float(loss), rel=TOLERANCE)
+    assert float(cap.get_metrics_result()["loss"]) == pytest.approx(float(loss), rel=TOLERANCE)
     for found, expected in zip(cap.network.non_trainable_variables, statistics, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -102,7 +104,9 @@ def test_switches_match_the_slow_step(switches):
 def test_noise_has_its_norm_moves_only_attention_kernels_and_raises_the_surrogate(build):
     network = build()
     before, (images, labels) = copy_of(network), batch_for(network)
-    with CAP(network).perturbed_weights(images, tf.one_hot(labels, 3)):
+    cap = CAP(network)
+    cap.compile()
+    with cap.perturbed_weights(samples_of(cap, images, labels)):
         noisy = copy_of(network)
     for moved, original in zip(noisy.weights, before.weights, strict=True):
         gamma = 1e-4 if original.path.endswith(("attn/qkv/kernel", "attn/proj/kernel")) else 0
@@ -154,7 +158,7 @@ def test_two_replicas_give_the_global_batch_s_loss_and_gradients():
     cap, batch = step_on_two_replicas(small_deit, **SETTINGS)
     loss, gradients, _ = cap.repeat_slowly(small_deit(), batch, **SETTINGS)
     assert relative_error(cap.optimizer.gradients, gradients) < TOLERANCE
-    assert float(cap.mean_loss.result()) == pytest.approx(float(loss), rel=TOLERANCE)
+    assert float(cap.get_metrics_result()["loss"]) == pytest.approx(float(loss), rel=TOLERANCE)
 
 
 def test_two_replicas_take_a_warm_up_step_with_batch_norm():

@@ -28,7 +28,9 @@ def test_closed_form_equals_the_textbook_formula(gamma, targets):
         "class_logits": tf.random.normal([3, 50, 4], stddev=3),
         "box_codes": tf.random.normal([3, 50, 4], stddev=0.1),
     }
-    actual = values_and_gradients(DetectionLoss(gamma=gamma), outputs, targets)
+    loss = DetectionLoss(gamma=gamma)
+    normalizer = 1 + loss.count_positives(targets)
+    actual = [x / normalizer for x in values_and_gradients(loss, outputs, targets)]
     expected = values_and_gradients(lambda *a: plain.losses(*a, gamma), outputs, targets)
     for result, reference in zip(actual, expected, strict=True):
         np.testing.assert_allclose(result, reference, rtol=1e-4, atol=1e-7)

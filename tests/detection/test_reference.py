@@ -56,7 +56,8 @@ def run(network, images, targets):
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(images)
         results = network(images)
-        losses = DetectionLoss(box_weight=1)(results, targets)
+        normalizer = 1 + DetectionLoss().count_positives(targets)
+        losses = [loss / normalizer for loss in DetectionLoss(box_weight=1)(results, targets)]
     for name, loss in zip(("class_loss", "box_loss"), losses, strict=True):
         results[name] = np.sum(loss)
         results[f"{name}_gradient"] = tape.gradient(loss, images) / 2  # for inputs in [-1, 1]

@@ -5,12 +5,18 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from keras_advrobust.classification.data.slice_set import SliceSet
+from keras_advrobust.distributed import worker_share
 
 _NOT_STORED = -1
 
 
 def training_batches(
-    slices: SliceSet, batch_size: int, seed: int, first_step: int = 0, flip: bool = True
+    slices: SliceSet,
+    batch_size: int,
+    seed: int,
+    first_step: int = 0,
+    flip: bool = True,
+    context: tf.distribute.InputContext | None = None,
 ) -> tf.data.Dataset:
     """Endless full batches. Order and flips depend only on the seed, the epoch and the sample."""
     first_epoch, already_seen = divmod(first_step * batch_size, len(slices))
@@ -27,11 +33,10 @@ def training_batches(
         image, label = load(index)
         return tf.ensure_shape(tf.reverse(image, tf.where(flips)[:, 0]), image.shape), label
 
+    samples = tf.data.Dataset.counter(first_epoch).flat_map(plan).skip(already_seen)
+    samples, batch_size = worker_share(samples, batch_size, context)
     return (
-        tf.data.Dataset.counter(first_epoch)
-        .flat_map(plan)
-        .skip(already_seen)
-        .map(load_flipped, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        samples.map(load_flipped, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
         .batch(batch_size, drop_remainder=True)
         .prefetch(2)
     )

@@ -10,6 +10,7 @@ from keras_advrobust.detection.canvas import boxes_to_canvas, place_on_canvas
 from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.detection.targets import BACKGROUND, Targets, assign_targets
+from keras_advrobust.distributed import worker_share
 from keras_advrobust.errors import UserError
 from keras_advrobust.images import decode_image
 
@@ -60,11 +61,13 @@ def training_batches(
     augmentation: Augmentation | None = None,
     seed: int = 0,
     first_step: int = 0,
+    context: tf.distribute.InputContext | None = None,
 ) -> tf.data.Dataset:
     """Endless batches of (images, targets) for `DetAdvProp`, with static shapes.
 
     Order and augmentation are functions of the seed, the epoch and the image, so starting at
-    `first_step` gives the batches that a run from the beginning would have reached.
+    `first_step` gives the batches that a run from the beginning would have reached. With a
+    `context`, they are this worker's replicas' parts of those batches.
     """
     augment = augmentation or Augmentation()
     anchors = network.anchors(image_size)
@@ -88,10 +91,10 @@ def training_batches(
         classes = tf.where(visible, all_classes[rows], BACKGROUND)
         return canvas, assign_targets(anchors, boxes, classes)
 
+    samples = tf.data.Dataset.counter(first_epoch).flat_map(read_epoch)
+    samples, batch_size = worker_share(samples, batch_size, context)
     return (
-        tf.data.Dataset.counter(first_epoch)
-        .flat_map(read_epoch)
-        .map(prepare, num_parallel_calls=tf.data.AUTOTUNE)
+        samples.map(prepare, num_parallel_calls=tf.data.AUTOTUNE)
         .batch(batch_size, drop_remainder=True)
         .prefetch(2)
     )

@@ -1,0 +1,36 @@
+"""Inside a replica function: this replica's place in the global batch, and sums over it.
+
+Outside one, there is a single replica.
+"""
+
+from typing import TypeVar
+
+import tensorflow as tf
+
+Nest = TypeVar("Nest")
+
+
+def replica_count() -> int:
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else context.num_replicas_in_sync
+
+
+def first_sample(local_size: int | tf.Tensor) -> int | tf.Tensor:
+    """The index in the global batch of this replica's first sample."""
+    if replica_count() == 1:
+        return 0
+    return tf.distribute.get_replica_context().replica_id_in_sync_group * local_size
+
+
+def total(tensors: Nest) -> Nest:
+    """Sums a nest over the replicas. Not allowed in `tf.cond`, a loop or a nested function."""
+    if replica_count() == 1:
+        return tensors
+    tensors = tf.nest.map_structure(tf.convert_to_tensor, tensors)
+    return tf.distribute.get_replica_context().all_reduce("SUM", tensors)
+
+
+def stacked(tensor: tf.Tensor) -> tf.Tensor:
+    """Every replica's value, as [replicas, ...]. Unlike `all_gather`, it has a gradient."""
+    rows = tf.one_hot(first_sample(1), replica_count(), dtype=tensor.dtype)
+    return total(tf.reshape(rows, [-1] + [1] * tensor.shape.rank) * tensor)

@@ -1,0 +1,43 @@
+"""Chooses a strategy by name."""
+
+import json
+import os
+
+import tensorflow as tf
+
+from keras_advrobust.errors import UserError
+
+
+def make_strategy(name: str = "auto", tpu: str = "local") -> tf.distribute.Strategy:
+    """Call it before any other use of TensorFlow, or several workers cannot connect.
+
+    Args:
+        name: "one_device", "mirrored", "multi_worker_mirrored" or "tpu". "auto" takes the workers
+            in TF_CONFIG if there are several, or else every local GPU. It never looks for a TPU.
+        tpu: A TPU's name or address, or "local" on a TPU VM.
+    """
+    gpus = len(tf.config.get_visible_devices("GPU"))
+    if name == "auto" and _worker_count() > 1:
+        name = "multi_worker_mirrored"
+    elif name == "auto":
+        name = "mirrored" if gpus > 1 else "one_device"
+    if name == "one_device":
+        return tf.distribute.get_strategy()  # which takes the first GPU, and costs nothing
+    if name == "multi_worker_mirrored" and not _worker_count():
+        raise UserError("--strategy=multi_worker_mirrored needs the cluster in TF_CONFIG.")
+
+    from official.common import distribute_utils  # takes seconds to import
+
+    try:
+        return distribute_utils.get_distribution_strategy(name, gpus, tpu_address=tpu)
+    except (ValueError, ImportError, tf.errors.OpError) as error:
+        reason = getattr(error, "message", str(error)).strip().splitlines()[0]
+        raise UserError(f"--strategy={name} cannot start: {reason}") from error
+
+
+def _worker_count() -> int:
+    try:
+        cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        return len(cluster.get("chief", [])) + len(cluster.get("worker", []))
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"TF_CONFIG is not a JSON object with a cluster: {error}.") from error

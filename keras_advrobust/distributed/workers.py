@@ -1,0 +1,44 @@
+"""The processes of a cluster: which one writes, what each reads, and how they agree."""
+
+import tensorflow as tf
+
+from keras_advrobust.errors import UserError
+
+
+def is_chief() -> bool:
+    """Whether this process is the one that writes, under the strategy in scope."""
+    return not _has_peers() or tf.distribute.get_strategy().extended.should_checkpoint
+
+
+def from_each_worker(value: int) -> set[int]:
+    """The values that the workers give. It waits until all have called it."""
+    if not _has_peers():
+        return {value}
+    strategy = tf.distribute.get_strategy()
+    values = strategy.experimental_distribute_values_from_function(
+        lambda _: tf.constant([value], tf.int64)
+    )
+    return set(strategy.gather(values, 0).numpy().tolist())
+
+
+def worker_share(
+    samples: tf.data.Dataset, batch_size: int, context: tf.distribute.InputContext | None
+) -> tuple[tf.data.Dataset, int]:
+    """This worker's part of each global batch of `samples`, and the size of a replica's batch.
+
+    Replica by replica the parts make up the batch that one device would get.
+    """
+    if context is None:
+        return samples, batch_size
+    replicas, workers = context.num_replicas_in_sync, context.num_input_pipelines
+    if batch_size % replicas:
+        raise UserError(f"BATCH_SIZE ({batch_size}) must be a multiple of the {replicas} replicas.")
+    if workers > 1:
+        share, ours = batch_size // workers, context.input_pipeline_id
+        samples = samples.enumerate().filter(lambda index, _: index // share % workers == ours)
+        samples = samples.map(lambda _, sample: sample)
+    return samples, batch_size // replicas
+
+
+def _has_peers() -> bool:
+    return tf.distribute.get_strategy().extended.experimental_between_graph

@@ -1,0 +1,30 @@
+"""Sets the precision in which a built network computes. Its weights stay float32."""
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.layers.nesting import all_layers
+
+_POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
+
+
+@contextlib.contextmanager
+def precision(network: keras.Layer, name: str) -> Iterator[None]:
+    """Holds for whatever is traced or saved inside."""
+    if name not in _POLICIES:
+        raise UserError(f"PRECISION is one of {', '.join(_POLICIES)}, not {name!r}.")
+    before = {layer: layer.dtype_policy for layer in all_layers(network)}
+    try:
+        for layer in before:
+            layer.dtype_policy = _POLICIES[name]
+        yield
+    finally:
+        for layer, policy in before.items():
+            layer.dtype_policy = policy
+
+
+def uses_float16(network: keras.Layer) -> bool:
+    return any(layer.compute_dtype == "float16" for layer in all_layers(network))

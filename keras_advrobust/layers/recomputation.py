@@ -1,0 +1,71 @@
+"""Trades time for memory: a block keeps only its inputs, and runs again in the backward pass."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from keras_advrobust.layers import stateless
+from keras_advrobust.layers.ordering import after
+from keras_advrobust.layers.split_batch_norm import with_all_branches
+
+_enabled = contextvars.ContextVar("recomputing", default=False)
+
+
+@contextlib.contextmanager
+def recomputing(enabled: bool = True) -> Iterator[None]:
+    """Turns `recomputed` on for whatever is traced inside."""
+    token = _enabled.set(enabled)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def recomputed(block: keras.Layer, *inputs: Any, **options: Any) -> Any:
+    """Returns `block(*inputs, **options)`. `inputs` and the result are nests of float tensors.
+
+    The second run sees the mode flag, the seeds and the weights of the first, and changes no
+    statistics.
+    """
+    if not _enabled.get():
+        return block(*inputs, **options)
+    variables, scopes = with_all_branches(block), contextvars.copy_context()
+    updates: stateless.Updates = {}
+    results = []
+
+    def run(tensors: list[tf.Tensor]) -> tuple[Any, stateless.Updates]:
+        values, arguments = tensors[: len(variables)], tensors[len(variables) :]
+        arguments = tf.nest.pack_sequence_as(inputs, arguments)
+        return stateless.call_with(variables, values, lambda: block(*arguments, **options))
+
+    @tf.custom_gradient
+    def forward(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable]:
+        def backward(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
+            sources = [*tensors[: len(variables)], *_held_back(tensors[len(variables) :], upstream)]
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch([source for source in sources if source.dtype.is_floating])
+                outputs = tf.nest.flatten(scopes.run(run, sources)[0])
+            return tape.gradient(outputs, sources, list(upstream))
+
+        # Without the stop, an active tape would record, and so keep, every activation.
+        result, changed = run([tf.stop_gradient(tensor) for tensor in tensors])
+        results.append(result)
+        updates.update(changed)
+        return tf.nest.flatten(result), backward
+
+    outputs = forward(*stateless.read(variables), *tf.nest.flatten(inputs))
+    stateless.assign(variables, updates)
+    return tf.nest.pack_sequence_as(results[0], tf.nest.flatten(outputs))
+
+
+def _held_back(inputs: tuple[tf.Tensor, ...], upstream: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
+    """The inputs, but only once the backward pass has reached them."""
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        # XLA ignores control dependencies, and would merge the two runs into one.
+        return list(xla.optimization_barrier(*inputs, *upstream)[: len(inputs)])
+    return after(upstream, list(inputs))

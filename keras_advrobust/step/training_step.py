@@ -1,0 +1,185 @@
+"""Runs a method's gradients over replicas and micro-batches, and applies them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust import distributed
+from keras_advrobust.attacks.lost_gradients import watching_gradients
+from keras_advrobust.layers import draws, fused, stateless
+from keras_advrobust.layers.precision import uses_float16
+from keras_advrobust.layers.recomputation import recomputing
+from keras_advrobust.layers.split_batch_norm import is_synchronized, moving_statistics, split_norms
+from keras_advrobust.settings import require_count
+from keras_advrobust.step.micro_batches import sum_over_parts
+from keras_advrobust.step.replica_xla import ReplicaXla
+
+Gradients = list[tf.Tensor]
+Logs = dict[str, tf.Tensor]
+
+LOST_GRADIENTS = "lost_attack_gradients"
+
+
+class TrainingStep(keras.Model):
+    """Wraps a built network and trains it in place. A method defines `compute_gradients`.
+
+    Args:
+        network: The model to save afterwards.
+        seed: With the step and a sample's place in the global batch, decides every random draw.
+        clip_norm: Limits each gradient's norm, and then their joint norm.
+    """
+
+    def __init__(
+        self, network: keras.Model, *, seed: int = 0, clip_norm: float | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(autocast=False, **kwargs)
+        self.network = network
+        self.seed = seed
+        self.clip_norm = clip_norm
+        self.micro_batch_size: int | None = None
+        self.recompute = False
+        self.trackers: list[keras.Metric] = []
+        self._lost_gradients = keras.metrics.Mean(name=LOST_GRADIENTS)
+        self._replica_xla: ReplicaXla | None = None
+        self.built = True
+
+    def compute_gradients(self, data: Any) -> tuple[Gradients, Logs]:
+        """The global batch's unclipped gradients for `trainable_weights`, and figures by tracker.
+
+        It updates this replica's BatchNorm statistics.
+        """
+        raise NotImplementedError
+
+    def compile(
+        self,
+        optimizer: str | keras.Optimizer = "adam",
+        *,
+        micro_batch_size: int | None = None,
+        recompute: bool = False,
+        synchronized_batch_norm: bool = False,
+        jit_compile: bool | str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        """Sets how the step runs. A float16 network gets loss scaling.
+
+        Args:
+            micro_batch_size: Splits each replica's batch into equal parts of at most this size,
+                whose gradients are added. Each part has its own batch statistics.
+            recompute: Keep only the input of each `recomputed` block for the backward pass.
+            synchronized_batch_norm: Take batch statistics over all replicas. Turns XLA off on
+                several GPUs.
+            jit_compile: "auto" uses XLA on an accelerator.
+        """
+        if micro_batch_size is not None:
+            require_count("MICRO_BATCH_SIZE", micro_batch_size)
+        self.micro_batch_size, self.recompute = micro_batch_size, recompute
+        for norm in split_norms(self.network):
+            norm.synchronized |= synchronized_batch_norm
+        strategy = self.distribute_strategy
+        use_xla = fused.has_accelerator() if jit_compile == "auto" else bool(jit_compile)
+        use_xla &= not isinstance(strategy, tf.distribute.TPUStrategy)  # which compiles by itself
+        is_alone = strategy.num_replicas_in_sync == 1
+        with strategy.scope():
+            optimizer = keras.optimizers.get(optimizer)
+            is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+            if uses_float16(self.network) and not is_scaled:
+                optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+            super().compile(optimizer, jit_compile=use_xla and is_alone, **kwargs)
+            if not self.optimizer.built:
+                self.optimizer.build(self.trainable_weights)
+            use_xla &= not is_synchronized(self.network)
+        self._replica_xla = None
+        if use_xla and not is_alone:
+            counters = [variable for variable in self.optimizer.variables if variable.ndim == 0]
+            self._replica_xla = ReplicaXla([*self.variables, *counters])
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        # Keras would add a second "loss" on compiling.
+        return [*self.trackers, *([self._lost_gradients] if self._scales_loss else [])]
+
+    def train_step(self, data: Any) -> Logs:
+        gradients, logs = self.compute_gradients(data)
+        self._average_statistics()
+        # The optimizer sums over the replicas again, and divides by the loss scale.
+        factor = self.loss_scale() / distributed.replica_count()
+        if self.clip_norm is not None:
+            gradients, logs["gradient_norm"] = _clip(gradients, self.clip_norm, factor)
+        elif self._scales_loss or distributed.replica_count() > 1:
+            gradients = [gradient * factor for gradient in gradients]
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return self.track(logs)
+
+    def sum_over_batch(
+        self, method: Callable[..., tuple[Gradients, Logs]], batch: Any, *constants: tf.Tensor
+    ) -> tuple[Gradients, Logs]:
+        """Sums `method(part, *constants)` over the micro-batches of all replicas.
+
+        `method` is one of this object's, and returns gradients of a loss times `loss_scale`.
+        """
+
+        def one_part(part: Any, *constants: tf.Tensor) -> tuple[Gradients, Logs]:
+            with fused.fast_gradients(), recomputing(self.recompute):
+                if not self._scales_loss:
+                    return method(part, *constants)
+                with watching_gradients() as counts:
+                    gradients, logs = method(part, *constants)
+                return gradients, logs | {LOST_GRADIENTS: tf.add_n(counts)}
+
+        def run(part: Any) -> tuple[Gradients, Logs]:
+            if self._replica_xla is None:
+                return one_part(part, *constants)
+            return self._replica_xla(method.__name__, one_part, part, *constants)
+
+        unrolled = is_synchronized(self.network)
+        sums = sum_over_parts(run, batch, self.micro_batch_size, unrolled)
+        gradients, logs = distributed.total(sums)
+        if self._scales_loss:
+            gradients = [gradient / self.loss_scale() for gradient in gradients]
+            logs[LOST_GRADIENTS] = tf.math.divide_no_nan(*tf.unstack(logs[LOST_GRADIENTS]))
+        return gradients, logs
+
+    def loss_scale(self) -> float | tf.Tensor:
+        """What to multiply a loss by so that its float16 gradients do not underflow."""
+        return self.optimizer.scale_loss(tf.constant(1.0)) if self._scales_loss else 1.0
+
+    def steps_taken(self) -> tf.Tensor:
+        return tf.cast(self.optimizer.iterations, tf.int32)
+
+    def sample_seeds(self, images: tf.Tensor) -> tf.Tensor:
+        """Seeds [B, 2] for `draws`, for this replica's whole batch at this step."""
+        size = keras.ops.shape(images)[0]
+        indices = distributed.first_sample(size) + tf.range(size)
+        return draws.sample_seeds(self.seed, self.steps_taken(), indices)
+
+    def track(self, logs: Logs) -> Logs:
+        """Feeds the trackers that `logs` names, and returns their running values."""
+        trackers = [tracker for tracker in self.metrics if tracker.name in logs]
+        for tracker in trackers:
+            tracker.update_state(logs[tracker.name])
+        return {tracker.name: tracker.result() for tracker in trackers}
+
+    @property
+    def _scales_loss(self) -> bool:
+        return isinstance(getattr(self, "optimizer", None), keras.optimizers.LossScaleOptimizer)
+
+    def _average_statistics(self) -> None:
+        """Keeps the replicas' moving statistics equal, so that any one copy can be saved."""
+        count, variables = distributed.replica_count(), moving_statistics(self.network)
+        if count > 1 and variables and not is_synchronized(self.network):
+            mean = distributed.total(tf.concat(stateless.read(variables), 0)) / count
+            parts = tf.split(mean, [math.prod(variable.shape) for variable in variables])
+            stateless.assign(variables, dict(enumerate(parts)))
+
+
+def _clip(gradients: Gradients, limit: float, factor: Any) -> tuple[Gradients, tf.Tensor]:
+    """Clips and multiplies by `factor` in one pass. Also returns the norm, or 0 on overflow."""
+    norms = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(gradient) for gradient in gradients]))
+    scales = limit / tf.maximum(norms, limit)
+    scales *= factor * limit / tf.maximum(tf.norm(norms * scales), limit)
+    clipped = [g * scale for g, scale in zip(gradients, tf.unstack(scales), strict=True)]
+    norm = tf.norm(norms)
+    return clipped, tf.where(tf.math.is_finite(norm), norm, 0.0)

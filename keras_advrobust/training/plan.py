@@ -1,0 +1,62 @@
+"""How a run's steps are divided into stages, and where it validates."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.interfaces import Stage
+from keras_advrobust.run_folder import RunFolder
+
+
+class Plan(NamedTuple):
+    stage_steps: list[int]
+    further_steps: list[int]  # the last stage again, for each time a finished run was extended
+
+    @property
+    def steps(self) -> int:
+        return sum(self.stage_steps) + sum(self.further_steps)
+
+    @property
+    def latest_start(self) -> int:
+        """The step after which the last stage, or its last extension, begins."""
+        return self.steps - (self.further_steps or self.stage_steps)[-1]
+
+    def validation_steps(self, evaluations: int) -> list[int]:
+        """Each stage's end, and evenly spaced steps that are not right beside one."""
+        ends = set(itertools.accumulate([*self.stage_steps, *self.further_steps])) - {0}
+        start = self.latest_start if self.further_steps else 0
+        length = self.steps - start
+        even = {start + max(1, length * number // evaluations) for number in range(1, evaluations)}
+        margin = length / evaluations / 10
+        return sorted(ends | {step for step in even if all(abs(step - e) > margin for e in ends)})
+
+
+def plan_run(stages: Sequence[Stage], run: RunFolder, steps: int) -> Plan:
+    """A run that goes on keeps its stages. A new length changes only the one that comes last."""
+    planned = [math.floor(stage.share * steps) for stage in stages[:-1]]
+    if not run.has_checkpoint():
+        return Plan([*planned, steps - sum(planned)], [])
+    manifest = run.read_manifest()
+    plan = Plan(manifest["stage_steps"], manifest["further_steps"])
+    earlier, done = plan.stage_steps[:-1], run.checkpoint_step()
+    if steps == plan.steps and len(earlier) == len(planned):
+        return plan
+    if steps < done:
+        raise UserError(
+            f"{run.path} has taken {done} steps already, and this config asks for {steps}. "
+            "Raise EPOCHS or STEPS, or choose another --model_dir."
+        )
+    # A trial of a few steps must not stand in for the real run's first stages.
+    is_trial = sum(earlier) < sum(planned) / 10
+    if len(earlier) != len(planned) or is_trial or steps <= plan.latest_start:
+        raise UserError(
+            f"{run.path} holds a run whose stages do not suit this length. "
+            "Choose another --model_dir."
+        )
+    if done == plan.steps:
+        plan.further_steps.append(steps - done)
+    else:
+        (plan.further_steps or plan.stage_steps)[-1] = steps - plan.latest_start
+    return plan

@@ -1,0 +1,68 @@
+"""Keeps a second process out of a run folder. A killed process leaves no lasting lock."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from keras_advrobust.bucket_path import BucketPath, gfile
+from keras_advrobust.errors import UserError
+from keras_advrobust.files import AnyPath, write_text
+from keras_advrobust.terminal import log
+
+_BEAT_SECONDS = 10.0
+_MISSED_BEATS = 4
+
+
+@contextlib.contextmanager
+def locked(folder: AnyPath) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / ".lock"
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = filelock.FileLock(path, timeout=0) if isinstance(path, Path) else _lease(path)
+            stack.enter_context(lock)
+        except TimeoutError as error:
+            raise UserError(
+                f"Another process is training in {folder}. Stop it, or choose another --model_dir."
+            ) from error
+        yield
+
+
+@contextlib.contextmanager
+def _lease(path: BucketPath) -> Iterator[None]:
+    """A bucket has no locks, so the holder keeps rewriting a file, and others watch it."""
+    if path.exists():
+        log.info(f"Waiting to see whether the process that left {path} is still alive.")
+        _require_unchanged(path, path.read_bytes(), _MISSED_BEATS * _BEAT_SECONDS)
+    ours = uuid.uuid4().hex
+    write_text(path, ours)
+    _require_unchanged(
+        path, ours.encode(), _BEAT_SECONDS / 5
+    )  # of two that start at once, one wins
+    released = threading.Event()
+
+    def beat() -> None:
+        while not released.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):  # the next beat may get through
+                write_text(path, uuid.uuid4().hex)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        released.set()
+        thread.join()
+        with gfile(path) as files:
+            files.remove(str(path))
+
+
+def _require_unchanged(path: BucketPath, content: bytes, seconds: float) -> None:
+    time.sleep(seconds)
+    if path.exists() and path.read_bytes() != content:
+        raise TimeoutError

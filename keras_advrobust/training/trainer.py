@@ -1,0 +1,92 @@
+"""The trainer that Orbit's Controller drives."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import orbit
+import tensorflow as tf
+
+from keras_advrobust.distributed import is_chief
+from keras_advrobust.errors import Interrupted, UserError
+from keras_advrobust.run_folder import RunFolder
+from keras_advrobust.step.training_step import LOST_GRADIENTS
+from keras_advrobust.terminal import log
+from keras_advrobust.training.interruption import StopRequest
+from keras_advrobust.training.state import TrainingState
+
+_SECONDS_BETWEEN_CHECKPOINTS = 600
+_MOST_LOST_GRADIENTS = 0.01
+
+
+class Trainer(orbit.AbstractTrainer):
+    """Takes steps, stops on divergence, and checkpoints only what is sound."""
+
+    def __init__(
+        self,
+        state: TrainingState,
+        batches: Iterable[Any],
+        batch_size: int,
+        run: RunFolder,
+        on_step: Callable[[float], None],
+    ) -> None:
+        super().__init__()
+        self._state, self._run, self._on_step = state, run, on_step
+        self._batches = iter(batches)
+        self._batch_size = batch_size
+        self._saved_at = time.monotonic()
+        self._has_warned = False
+        self.stop_request = StopRequest()
+
+    def train(self, num_steps: tf.Tensor) -> dict[str, float]:
+        model, started = self._state.next_phase().model, time.monotonic()
+        model.reset_metrics()
+        for _ in range(int(num_steps)):
+            logs = self._state.take_step(next(self._batches))
+            loss = float(logs["loss"])
+            self._require(math.isfinite(loss))
+            self._on_step(loss)
+            if signal := self.stop_request.agreed_signal():
+                self.save_checkpoint()
+                log.info(f"Saved step {int(self._state.step)}. The same command resumes from it.")
+                raise Interrupted(signal)
+            if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
+                self.save_checkpoint()
+        self._warn_of_a_weak_attack(float(logs.get(LOST_GRADIENTS, 0.0)))
+        return {name: float(value) for name, value in logs.items()} | {
+            "learning_rate": float(model.optimizer.learning_rate),
+            "images_per_second": int(num_steps) * self._batch_size / (time.monotonic() - started),
+        }
+
+    def save_checkpoint(self) -> None:
+        self._require(self._state.average.is_finite())
+        if is_chief():
+            self._state.save(self._run.checkpoints)
+        self._saved_at = time.monotonic()
+
+    def _warn_of_a_weak_attack(self, lost: float) -> None:
+        # The loss scale takes some steps to come down to where nothing overflows.
+        has_settled = int(self._state.next_phase().model.optimizer.iterations) > 20
+        if lost > _MOST_LOST_GRADIENTS and has_settled and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"In float16, {lost:.0%} of the attack's gradients underflow or overflow, which "
+                "weakens it. Use PRECISION='bfloat16' or 'float32'."
+            )
+
+    def _require(self, is_finite: bool) -> None:
+        if is_finite:
+            return
+        message = (
+            f"Training diverged at step {int(self._state.step)}: the loss or the weights became "
+            "NaN or infinite. Lower LEARNING_RATE or raise BATCH_SIZE."
+        )
+        if self._run.has_checkpoint():
+            message += f" The last good checkpoint in {self._run.checkpoints} is kept."
+        if self._run.best_model.exists():
+            message += (
+                f" To go on from the best model, set INIT_FROM='{self._run.path}' "
+                "and choose a new --model_dir."
+            )
+        raise UserError(message)

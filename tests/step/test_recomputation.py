@@ -1,0 +1,52 @@
+import functools
+
+import numpy as np
+import tensorflow as tf
+
+from keras_advrobust.detection import DetAdvProp, MaxMaxAttack
+from keras_advrobust.layers import draws
+from keras_advrobust.layers.split_batch_norm import moving_statistics
+from tests.classification.small_training import flat, relative_error, small_deit
+from tests.detection.small_training import SIZE, make_batch
+from tests.step.steps import cap, detector_with_drop_connect, gradients_of, take_step
+
+
+def test_gradients_and_statistics_are_those_without_it_with_drop_connect_on():
+    def make():
+        model = DetAdvProp(detector_with_drop_connect(), MaxMaxAttack(losses=["class"]))
+        for weight in model.auxiliary_weights:  # so that a lost mode flag would show
+            weight.assign(weight * 1.1 + 0.05)
+        return model, make_batch(model.network.anchors(SIZE))
+
+    plain, recomputing = (take_step(make, recompute=on)[0] for on in (False, True))
+    assert relative_error(gradients_of(recomputing), gradients_of(plain)) < 1e-5
+    np.testing.assert_allclose(*(flat(moving_statistics(m)) for m in (plain, recomputing)), 1e-6)
+
+
+def test_drop_connect_follows_the_sample_and_its_chance():
+    backbone, x = detector_with_drop_connect().backbone, tf.zeros([2000, 1, 1, 1])
+
+    def last_factors(first, step=0):
+        with draws.seeded_layers(draws.sample_seeds(0, step, tf.range(first, 2000))):
+            return backbone._survivals(x[first:], True)[-1][0].numpy().ravel()
+
+    factors, count = last_factors(0), len(backbone.blocks)
+    chance = 1 - 0.8 * (count - 1) / count
+    np.testing.assert_allclose(np.unique(factors), [0, 1 / chance], rtol=1e-5)
+    assert abs(np.mean(factors > 0) - chance) < 0.03
+    np.testing.assert_array_equal(last_factors(1990), factors[1990:])
+    assert not np.array_equal(last_factors(1900, step=1), factors[1900:])
+
+
+def test_it_works_with_synchronized_batch_norm(two_replicas):
+    found, _ = take_step(cap, two_replicas, recompute=True, synchronized_batch_norm=True)
+    assert relative_error(gradients_of(found), gradients_of(take_step(cap)[0])) < 1e-4
+
+
+def test_xla_keeps_the_second_run_apart_and_gets_the_same_gradients():
+    make = functools.partial(cap, small_deit)
+    model, _ = take_step(make, recompute=True, jit_compile=True)
+    plain, _ = take_step(make, jit_compile=True)
+    assert relative_error(gradients_of(model), gradients_of(plain)) < 1e-4
+    step = tf.function(model.train_step, jit_compile=True, autograph=False)
+    assert "opt-barrier" in step.experimental_get_compiler_ir(make()[1])("hlo")
