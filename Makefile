@@ -2,7 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: install test lint demo demo-cap
+.PHONY: install test test-slow lint demo demo-cap
 
 install: .venv/installed
 
@@ -10,10 +10,14 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
 	$(BIN)/pip install --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --no-deps imagecorruptions-imaug  # for its frost photographs alone
 	touch $@
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The exceptions that commands show without a traceback."""
 
+import difflib
 from collections.abc import Sequence
 
 
@@ -24,3 +25,9 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__()
         self.signal = signal
+
+
+def did_you_mean(name: str, known: Sequence[str]) -> str:
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]}?" if close else ""

@@ -48,7 +48,7 @@ def define_config(values: flags.FlagValues) -> None:
 
 
 def define_data(values: flags.FlagValues, required: bool) -> None:
-    text = "COCO JSON, Pascal VOC or TFRecords for detection; class folders or a CSV index for CT."
+    text = "COCO, VOC, YOLO, CVAT, CSV or TFRecords for detection; class folders or a CSV for CT."
     define_path(values, "data", text, required, bucket=True)
     define_path(values, "images", "The images' folder, if it is not in a usual place.")
 

@@ -1,7 +1,6 @@
 """Parses gin configs. This is the only module that knows gin: classes take plain arguments."""
 
 import contextlib
-import difflib
 import inspect
 import logging
 import re
@@ -14,7 +13,7 @@ import keras
 
 import keras_advrobust
 from keras_advrobust import classification, detection, training
-from keras_advrobust.errors import UserError, message_of
+from keras_advrobust.errors import UserError, did_you_mean, message_of
 from keras_advrobust.files import AnyPath, any_path
 from keras_advrobust.interfaces import Task
 from keras_advrobust.settings import require_count
@@ -120,7 +119,7 @@ def _locate(name: str) -> AnyPath:
     for candidate in path, shipped, shipped.with_name(f"{shipped.name}.gin"):
         if candidate.is_file():
             return candidate
-    hint = _did_you_mean(path.name, [file.name for file in SHIPPED.glob("*.gin")])
+    hint = did_you_mean(path.name, [file.name for file in SHIPPED.glob("*.gin")])
     raise UserError(f"The config {name} does not exist.{hint}")
 
 
@@ -138,7 +137,7 @@ def _check_macros(config: str, params: Sequence[str]) -> None:
     }
     given = {param.partition("=")[0].strip() for param in params}
     for name in sorted(defined - used - (ours - given)):
-        raise UserError(f"Nothing in the config uses {name}.{_did_you_mean(name, sorted(used))}")
+        raise UserError(f"Nothing in the config uses {name}.{did_you_mean(name, sorted(used))}")
     for name in sorted(used - defined):
         raise UserError(f"The config uses %{name}, but never sets it.")
 
@@ -146,18 +145,12 @@ def _check_macros(config: str, params: Sequence[str]) -> None:
 def _explain(origin: str, error: Exception) -> str:
     reason = str(error).strip().splitlines()[0].rstrip(".")
     if match := re.search(r"No configurable matching (?:reference )?'@?([\w./]+)", reason):
-        return f"In {origin}: {reason}.{_did_you_mean(match[1], list(CONFIGURABLES))}"
+        return f"In {origin}: {reason}.{did_you_mean(match[1], list(CONFIGURABLES))}"
     if match := re.search(
         r"'(\w+)' doesn't (?:have a parameter named|include kwarg) '(\w+)'", reason
     ):
-        hint = _did_you_mean(match[2], _parameters(_PLAIN.get(match[1], experiment)))
+        hint = did_you_mean(match[2], _parameters(_PLAIN.get(match[1], experiment)))
         return f"In {origin}: {match[1]} has no setting {match[2]}.{hint}"
     if isinstance(error, SyntaxError):
         return f"In {origin}: {reason}. Write NAME = VALUE, with text values in quotes."
     return f"In {origin}: {reason}."
-
-
-def _did_you_mean(name: str, known: Sequence[str]) -> str:
-    by_folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
-    return f" Did you mean {by_folded[close[0]]}?" if close else ""

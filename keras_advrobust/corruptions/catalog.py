@@ -1,6 +1,5 @@
 """The corruptions by name, with their strength at each severity."""
 
-import difflib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from keras_advrobust.corruptions import blur, digital, noise, weather
 from keras_advrobust.corruptions.frost import find_photographs, frost
-from keras_advrobust.errors import UserError
+from keras_advrobust.errors import UserError, did_you_mean
 
 # A function takes uint8 [H, W] or [H, W, 3], a generator, and one value from each list.
 _CORRUPTIONS: dict[str, tuple[Callable[..., np.ndarray], dict[str, list[Any]]]] = {
@@ -89,6 +88,5 @@ def require(names: Iterable[str]) -> None:
 
 def _require_known(name: str) -> None:
     if name not in NAMES:
-        close = difflib.get_close_matches(name.casefold(), NAMES, n=1)
-        cure = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(NAMES)}."
-        raise UserError(f"There is no corruption named {name!r}. {cure}")
+        cure = did_you_mean(name, NAMES) or f" Choose from {', '.join(NAMES)}."
+        raise UserError(f"There is no corruption named {name!r}.{cure}")

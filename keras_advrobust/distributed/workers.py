@@ -41,4 +41,5 @@ def worker_share(
 
 
 def _has_peers() -> bool:
-    return tf.distribute.get_strategy().extended.experimental_between_graph
+    strategy = tf.distribute.get_strategy()
+    return tf.distribute.has_strategy() and strategy.extended.experimental_between_graph

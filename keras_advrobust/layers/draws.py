@@ -1,7 +1,7 @@
 """Random draws that depend on the sample alone, however a batch is split.
 
-`seeds` are int32 [B, 2]: a seed of TensorFlow's stateless generator for each sample. XLA makes other
-numbers from the same seeds.
+`seeds` are int32 [B, 2]: a seed of TensorFlow's stateless generator for each sample. XLA makes
+other numbers from the same seeds.
 """
 
 import contextlib
@@ -51,6 +51,4 @@ def layer_uniform(batch_size: int | tf.Tensor, count: int) -> tf.Tensor:
 
 
 def _for_each(draw: Callable, seeds: tf.Tensor, shape: Sequence[int] | tf.Tensor) -> tf.Tensor:
-    return tf.map_fn(
-        lambda seed: draw(shape, seed), seeds, fn_output_signature=tf.float32
-    )
+    return tf.map_fn(lambda seed: draw(shape, seed), seeds, fn_output_signature=tf.float32)
