@@ -15,9 +15,6 @@ from keras_advrobust.step import TrainingStep
 
 InputContext = tf.distribute.InputContext
 
-Metrics = dict[str, Any]
-"""The content of metrics.json: nested objects that end in fractions of 1, or in None."""
-
 
 @dataclasses.dataclass
 class Prediction:
