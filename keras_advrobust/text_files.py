@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -36,6 +37,7 @@ def to_number(text: str) -> float:
     try:
         number = float(text)
     except ValueError:
+        text = unicodedata.normalize("NFKC", text)
         if _THOUSANDS_OR_DECIMALS.fullmatch(text.strip()):
             raise ValueError(
                 f"{text!r} could have a decimal comma or a thousands separator. Write it as "
@@ -50,5 +52,8 @@ def to_number(text: str) -> float:
 
 
 def plain_number(text: str) -> str:
-    """Spreadsheets, pandas and NumPy write 1 as 1.0 or 1.00e+00."""
-    return re.sub(r"^(\d+)([.,]0+)?([eE]\+00)?$", r"\1", text)
+    """Spreadsheets, pandas and NumPy write 101 as 101.0 or 1.01e+02."""
+    if re.fullmatch(r"\d{1,15}([.,]0+|([.,]\d+)?[eE]\+0\d)", text):
+        number = float(text.replace(",", "."))
+        return str(int(number)) if number.is_integer() else text
+    return unicodedata.normalize("NFKC", text) if text.isdecimal() else text

@@ -12,6 +12,7 @@ import SimpleITK as sitk
 
 from keras_advrobust.classification.data import dicom
 from keras_advrobust.classification.data.inputs import is_nifti
+from keras_advrobust.classification.data.multi_frame import by_own_frames
 from keras_advrobust.errors import UserError
 from keras_advrobust.limits import MAX_VOXELS
 
@@ -34,6 +35,8 @@ def read_volume(path: Path, problems: list[str]) -> Volume:
     else:
         header = dicom.read_header(path)
         image, patient = _read_file(path, "GDCMImageIO"), header.patient if header else ""
+        if header and image.GetDepth() > 1:
+            image = by_own_frames(image, path, header.axes)
     # A lone coronal or sagittal slice would turn into axial slices one pixel high.
     if image.GetDepth() > 1 or abs(image.GetDirection()[-1]) > np.sqrt(0.5):
         image = sitk.DICOMOrient(image, "LPS")

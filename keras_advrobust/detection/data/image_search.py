@@ -9,11 +9,12 @@ from keras_advrobust.detection.data.folders import image_names, subfolder, subfo
 from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.raw_labels import RawImage
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import is_image_name
+from keras_advrobust.images import FORMATS, is_image_name, list_images
 from keras_advrobust.path_finder import PathFinder, folded
 from keras_advrobust.split_names import WHOLE, split_of
 
 _NAMES_TO_TRY = 20
+_IMAGE_FOLDERS = ("jpegimages", "images")
 
 
 class ImageFinder(PathFinder):
@@ -70,15 +71,16 @@ def locate_images(images: Sequence[RawImage], finder: ImageFinder, origin: objec
 
 def image_folder_for(labels: Path, names: Sequence[str], given: Path | None, split: str) -> Path:
     """The folder with the images that the file or folder `labels` names: `given`, or one nearby."""
-    if given is not None:
-        own = [child for child in subfolders(given) if split_of(child.name) == split != WHOLE]
-        return own[0] if len(own) == 1 else given
     if not names:
-        return labels.parent
+        return given or labels.parent
     tried = [name.replace("\\", "/") for name in names[:: 1 + len(names) // _NAMES_TO_TRY]]
 
     @functools.cache
     def listing(folder: Path) -> set[str]:
+        """With the subfolders of an images folder, unless they belong to other splits."""
+        children = subfolders(folder) if folder.name.lower() in _IMAGE_FOLDERS else []
+        if children and all(WHOLE in (split, split_of(child.name)) for child in children):
+            return {folded(path.name) for path in list_images(folder)}
         return set(map(folded, image_names(folder)))
 
     def has_names(folder: Path) -> bool:
@@ -89,6 +91,9 @@ def image_folder_for(labels: Path, names: Sequence[str], given: Path | None, spl
         stems = {stem_of(folded(base_name(name))) for name in tried}
         return not stems.isdisjoint(map(stem_of, listing(folder)))
 
+    if given is not None:
+        own = (child for child in subfolders(given) if split_of(child.name) == split != WHOLE)
+        return next(filter(has_stems, own), given)
     for fits in has_names, has_stems:
         for folders in _places(labels.absolute(), split):
             fitting = sorted(
@@ -102,7 +107,8 @@ def image_folder_for(labels: Path, names: Sequence[str], given: Path | None, spl
             if fitting:
                 return fitting[0]
     raise UserError(
-        f"Cannot find the images of {labels}, such as {names[0]}. Name their folder with --images."
+        f"Cannot find the images of {labels}, such as {names[0]}. Name their folder with --images. "
+        f"They must be {FORMATS}."
     )
 
 
@@ -123,7 +129,7 @@ def _places(labels: Path, split: str) -> Iterator[list[Path]]:
     yield [own]
 
     def usual(base: Path) -> list[Path]:
-        return list(filter(None, (subfolder(base, n) for n in ("jpegimages", "images", "data"))))
+        return list(filter(None, (subfolder(base, n) for n in (*_IMAGE_FOLDERS, "data"))))
 
     def children(bases: Sequence[Path]) -> list[Path]:
         return [child for base in bases for child in subfolders(base)]
@@ -138,4 +144,4 @@ def _places(labels: Path, split: str) -> Iterator[list[Path]]:
     yield [child for child in around if WHOLE in (split, split_of(child.name))]
     # Exports without images often lie a few folders below them.
     for base in own.parents[1:3]:
-        yield from ([folder] for folder in usual(base) if folder.name.lower() != "data")
+        yield from ([folder] for folder in usual(base) if folder.name.lower() in _IMAGE_FOLDERS)

@@ -112,10 +112,14 @@ def _look_at_file(path: str) -> Content | str:
 
 
 def _class_name_problems(origin: str, classes: dict[int, str]) -> list[Problem]:
+    if unnamed := [class_id for class_id, name in classes.items() if not name]:
+        raise UserError(f"In {origin}, class {first_few(unnamed)} has an empty name. Give it one.")
     if repeated := [name for name, n in collections.Counter(classes.values()).items() if n > 1]:
         raise UserError(f"In {origin}, several class ids share the name {first_few(repeated)}.")
-    spellings = collections.Counter(name.casefold() for name in classes.values())
+    spellings = collections.defaultdict(list)
+    for name in classes.values():
+        spellings[name.casefold().rstrip(".") or name].append(name)
     # They are not merged: in a set of letters or chess pieces, K is not k.
-    alike = sorted((n for n in classes.values() if spellings[n.casefold()] > 1), key=str.casefold)
-    text = f"{origin}: classes that differ only in letter case are kept apart"
+    alike = [name for names in spellings.values() if len(names) > 1 for name in names]
+    text = f"{origin}: classes that differ only in letter case or a full stop are kept apart"
     return [Problem(text, alike, "If they are one class, spell it one way.")] if alike else []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO, NamedTuple
@@ -13,6 +14,8 @@ Box = tuple[float, float, float, float]  # ymin, xmin, ymax, xmax
 
 LARGEST_FRACTION = 2.0
 """A box in fractions of 1 may overrun its image, but one that goes past this is in pixels."""
+
+_UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\0\x1b\u200b\ufeff]")  # colour codes, padding, zero widths
 
 
 class Label(NamedTuple):
@@ -46,8 +49,12 @@ def look_at(file_name: str, encoded: BinaryIO) -> Content:
 
 @functools.lru_cache(maxsize=1 << 16)
 def tidy_name(name: str) -> str:
-    """One spelling for names that look alike: composed accents, and single plain spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    """One spelling for names that look alike: composed accents, and plain letters and spaces."""
+    letters = (
+        unicodedata.normalize("NFKC", character) if _is_full_width(character) else character
+        for character in _UNSEEN.sub("", unicodedata.normalize("NFC", name))
+    )
+    return " ".join("".join(letters).split())
 
 
 def number_classes(images: Iterable[RawImage], declared: Iterable[str] = ()) -> dict[int, str]:
@@ -60,3 +67,7 @@ def number_classes(images: Iterable[RawImage], declared: Iterable[str] = ()) -> 
 
 def box_around(xs: Sequence[float], ys: Sequence[float]) -> Box:
     return min(ys), min(xs), max(ys), max(xs)
+
+
+def _is_full_width(character: str) -> bool:
+    return character.isalnum() and unicodedata.east_asian_width(character) == "F"

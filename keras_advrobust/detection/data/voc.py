@@ -34,10 +34,12 @@ def voc_splits(folder: Path, images: Path | None) -> Readers:
     image_sets = subfolder(folder, "imagesets") or subfolder(folder.resolve().parent, "imagesets")
     lists = files_in(subfolder(image_sets, "main") or image_sets, ".txt") if image_sets else []
     read = functools.partial(read_voc, folder, images)
+    splits = {SPLIT_WORDS[p.stem.lower()]: p for p in lists if p.stem.lower() in SPLIT_WORDS}
+    # Scripts leave empty lists for the splits that they skip. An empty train.txt is a mistake.
     return {
-        SPLIT_WORDS[path.stem.lower()]: functools.partial(read, path)
-        for path in lists
-        if path.stem.lower() in SPLIT_WORDS and path.stat().st_size
+        split: functools.partial(read, path)
+        for split, path in splits.items()
+        if path.stat().st_size or (split == "train" and "trainval" not in splits)
     } or {WHOLE: read}
 
 

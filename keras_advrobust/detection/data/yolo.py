@@ -52,6 +52,9 @@ def read_yolo(yolo: YoloSet, split: str, image_folder: Path | None) -> Detection
         problems.append(
             Problem(f"{origin}: left out {len(unused)} label files with no image", unused)
         )
+    if not yolo.names:
+        cure = "Put their names in classes.txt, one a line, or in data.yaml."
+        problems.append(Problem(f"{origin}: the classes are known only by their ids", cure=cure))
     ids = {int(label.category) for image in images for label in image.labels}
     classes = yolo.names or {class_id: str(class_id) for class_id in sorted(ids)}
     return set_from_files(origin, classes, images, problems)

@@ -111,8 +111,11 @@ def _is_labelled(folder: Path) -> bool:
 def _settings(path: Path) -> dict[str, Any]:
     """Every value is text, so that classes such as `no` and `007` keep their names."""
     if path.suffix.lower() == ".data":
-        pairs = (line.partition("=") for _, line in read_lines(path, MAX_SMALL_FILE_BYTES))
-        return {key.strip().lower(): value.strip() for key, _, value in pairs}
+        pairs = (
+            line.partition(" #")[0].partition("=")
+            for _, line in read_lines(path, MAX_SMALL_FILE_BYTES)
+        )
+        return {key.strip().lower(): value.strip().strip("\"'") for key, _, value in pairs}
     try:
         with open_text(path, MAX_SMALL_FILE_BYTES) as file:
             settings = yaml.load(file, yaml.BaseLoader)

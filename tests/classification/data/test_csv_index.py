@@ -66,6 +66,7 @@ def test_any_rows_give_entries_or_a_user_error(folder, rows):
         ("path,infection\nSet/ill/Scan (1).png,CT-2", "CT-2"),
         ("filename,label\nScan (1).png,1.0", "1"),
         ("path,label\nD:\\data\\ILL\\scan (1).PNG,1e+00", "1"),
+        ("path,label\nill/Scan (1).png,1.01e+02", "101"),
     ],
 )
 def test_the_authors_columns_and_paths_from_elsewhere(folder, text, label):

@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -41,11 +42,26 @@ def test_dicom_goes_by_position_and_each_slices_own_rescale(tmp_path_factory, na
     np.testing.assert_array_equal(hounsfield(folder), SCAN)
 
 
-@pytest.mark.parametrize("step", [1, -1])
-def test_multi_frame_dicom(tmp_path, step):
-    path = writers.write_multi_frame(tmp_path / "scan.dcm", SCAN[::step], range(5)[::step])
-    assert find_inputs(tmp_path) == [path]
+def test_slices_may_share_an_instance_number(tmp_path):
+    for z, name in enumerate("caebd"):
+        writers.write_dicom(tmp_path / name, SCAN[z], z, instance=1)
+    np.testing.assert_array_equal(hounsfield(tmp_path), SCAN)
+
+
+@given(st.permutations(range(5)), st.none() | st.lists(st.integers(1, 2), min_size=5, max_size=5))
+def test_frames_go_by_position_and_their_own_rescale(tmp_path_factory, order, slopes):
+    folder = tmp_path_factory.mktemp("frames")
+    path = writers.write_multi_frame(folder / "scan.dcm", SCAN[order], order, slopes)
+    assert find_inputs(folder) == [path]
     np.testing.assert_array_equal(hounsfield(path), SCAN)
+
+
+def test_jpeg_lossless_dicom(tmp_path):
+    path = tmp_path / "slice.dcm"
+    image = sitk.GetImageFromArray(SCAN[:1].astype(np.int16))
+    sitk.WriteImage(image, str(path), useCompression=True, compressor="JPEG")
+    assert b"1.2.840.10008.1.2.4.70" in path.read_bytes()
+    np.testing.assert_array_equal(hounsfield(path), SCAN[:1])
 
 
 def test_other_series_and_gaps_are_told(tmp_path):

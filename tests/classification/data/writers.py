@@ -64,19 +64,28 @@ def write_series(folder, hounsfield, **options):
     return folder
 
 
-def write_multi_frame(path, hounsfield, positions):
+def write_multi_frame(path, hounsfield, positions, slopes=None):
+    """With `slopes`, each frame has a rescale of its own."""
+
+    def rescale(slope):
+        return {0x00289145: ("SQ", [{0x00281052: ("DS", -1024), 0x00281053: ("DS", slope)}])}
+
     shared = {
         0x00209116: ("SQ", [{0x00200037: ("DS", AXIAL)}]),
         0x00289110: ("SQ", [{0x00280030: ("DS", (1, 1))}]),
-        0x00289145: ("SQ", [{0x00281052: ("DS", -1024), 0x00281053: ("DS", 1)}]),
     }
     frames = [{0x00209113: ("SQ", [{0x00200032: ("DS", (0, 0, z))}])} for z in positions]
+    if slopes:
+        frames = [frame | rescale(slope) for frame, slope in zip(frames, slopes, strict=True)]
+    else:
+        shared |= rescale(1)
     elements = {
         0x00280008: ("IS", len(frames)),
         0x52009229: ("SQ", [shared]),
         0x52009230: ("SQ", frames),
     }
-    return _write_dicom(path, ENHANCED_CT, hounsfield + 1024, elements)
+    stored = (hounsfield + 1024) // np.reshape(slopes or 1, (-1, 1, 1))
+    return _write_dicom(path, ENHANCED_CT, stored, elements)
 
 
 def _write_dicom(path, kind, stored, elements):

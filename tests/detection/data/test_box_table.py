@@ -100,3 +100,9 @@ def test_classes_that_differ_in_case_stay_apart_and_are_told(save):
 def test_mistakes_are_named(save, text, message):
     with pytest.raises(UserError, match=message):
         open_for_evaluation(save(text, encoding="cp1252"))
+
+
+@pytest.mark.parametrize("name", ["\uff41\uff4e\uff54", "ant\0", "\u200bant\u00a0"])
+def test_a_class_that_looks_the_same_is_the_same(save, name):
+    rows = f"image 0.jpg,ant,1,1,9,9\nimage 0.jpg,{name},1,1,\uff19\uff0e\uff15,9"
+    assert open_for_evaluation(save(HEADER + rows)).class_counts() == {"ant": 2}

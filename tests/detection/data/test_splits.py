@@ -134,3 +134,11 @@ def test_copies_and_augmented_versions_are_held_out_together(is_copy, tmp_path):
     _, validation = open_for_training(write_coco(tmp_path, scenes))
     first, second = names(validation)
     assert first[0] == second[0]
+
+
+def test_images_in_several_subfolders_are_found_by_their_names(tmp_path):
+    scenes = make_scenes()
+    shutil.rmtree(write_voc(tmp_path, scenes) / "JPEGImages")
+    write_images(tmp_path / "JPEGImages/monday", scenes[:1])
+    write_images(tmp_path / "JPEGImages/tuesday", scenes[1:])
+    assert_holds(open_for_evaluation(tmp_path), scenes)
