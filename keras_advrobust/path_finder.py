@@ -76,7 +76,3 @@ class PathFinder:
 def folded(name: str) -> str:
     """Windows ignores case, and macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFKC", name).casefold()
-
-
-def is_remote(path: object) -> bool:
-    return "://" in str(path)

@@ -14,6 +14,8 @@ from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.classification.data.loading import load_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.detection.data.splits import open_for_evaluation
+from keras_advrobust.detection.efficientdet import EfficientDet
+from keras_advrobust.detection.pretrained import from_google_checkpoint
 from keras_advrobust.errors import UserError
 from tests.detection.data.writers import make_scenes, write_coco, write_cvat, write_voc, write_yolo
 
@@ -118,3 +120,10 @@ def test_pickled_weights_are_refused_and_not_run(name, tmp_path):
     with pytest.raises(UserError, match=r"needs timm's model\.safetensors"):
         TimmCheckpoint.open(str(tmp_path))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoints_archive_is_held_to_its_folder(tmp_path):
+    with pytest.raises(UserError, match="leaves its folder"):
+        from_google_checkpoint(
+            pack(tmp_path / "a.tar", ["../model.index"]), "advprop", (64, 64), EfficientDet
+        )

@@ -26,7 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "A folder for samples drawn with their labels, and for summary.json."
     common_flags.define_path(values, "output", text)
     text = "A folder, here or in a bucket, in which to write a detection set as sharded TFRecords."
-    common_flags.define_path(values, "tfrecords", text)
+    common_flags.define_path(values, "tfrecords", text, bucket=True)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -47,14 +47,14 @@ def _check_detection(values: flags.FlagValues) -> None:
 
     anchors, image_size = _anchors(values)
     if values.tfrecords:
-        record_writer.require_no_records(str(values.tfrecords))
+        record_writer.require_no_records(values.tfrecords)
     inspection = Inspection.of(values.data, values.split, values.images)
     inspection.check_anchors(anchors, image_size)
     _show(values, inspection.summary(), inspection.samples())
     if fatal := [problem for problem in inspection.problems if problem.is_fatal]:
         raise UserError(str(fatal[0]))
     if values.tfrecords:
-        shards = record_writer.write_records(inspection.splits, str(values.tfrecords))
+        shards = record_writer.write_records(inspection.splits, values.tfrecords)
         log.info(f"Wrote {len(shards)} shards. Train on them with --data={values.tfrecords}.")
 
 

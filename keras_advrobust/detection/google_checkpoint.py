@@ -1,7 +1,6 @@
 """Loads checkpoints in the layout of Google's EfficientDet releases."""
 
 import re
-import tarfile
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_advrobust import archives
 from keras_advrobust.detection.bifpn import LEVELS, NODES
 from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.errors import UserError
@@ -63,16 +63,9 @@ class GoogleCheckpoint:
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
-    if path.is_file() and tarfile.is_tarfile(path):
+    if archives.is_archive(path):
         with tempfile.TemporaryDirectory() as folder:
-            try:
-                with tarfile.open(path) as archive:
-                    for member in archive:
-                        if content := member.isfile() and archive.extractfile(member):
-                            # By the bare name, so that no path in the archive leaves the folder.
-                            Path(folder, Path(member.name).name).write_bytes(content.read())
-            except (tarfile.TarError, EOFError) as error:
-                raise UserError(f"Cannot unpack {path}: {error}. Download it again.") from error
+            archives.unpack(path, Path(folder))
             return _read_prefix(_find_prefix(Path(folder), path), path)
     return _read_prefix(_find_prefix(path, path), path)
 

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from keras_advrobust.classification.data.class_names import match_classes, name_classes
@@ -16,6 +15,7 @@ from keras_advrobust.classification.data.slice_set import Sample, SliceSet
 from keras_advrobust.classification.data.slice_store import SliceStore
 from keras_advrobust.classification.data.splits import assign_splits, find_leaks, with_patients
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.files import AnyPath
 from keras_advrobust.input_keys import key_of_path, unseen_indices
 from keras_advrobust.split_names import SPLITS, split_named
 
@@ -31,11 +31,11 @@ class TrainingData:
 
 
 def load_training_data(
-    data: Path,
+    data: AnyPath,
     preprocessing: Preprocessing,
     *,
-    val_data: Path | None = None,
-    images: Path | None = None,
+    val_data: AnyPath | None = None,
+    images: AnyPath | None = None,
     merge_classes: Sequence[Sequence[str]] = (),
     rename_classes: Mapping[str, str] | None = None,
 ) -> TrainingData:
@@ -73,12 +73,12 @@ def load_training_data(
 
 
 def load_evaluation_data(
-    data: Path,
+    data: AnyPath,
     preprocessing: Preprocessing,
     class_names: Sequence[str],
     *,
     split: str | None = None,
-    images: Path | None = None,
+    images: AnyPath | None = None,
     rename_classes: Mapping[str, str] | None = None,
     trained_on: Collection[str] = (),
 ) -> tuple[SliceSet, list[str]]:
@@ -117,11 +117,11 @@ def load_evaluation_data(
 
 
 def summary(
-    data: Path,
+    data: AnyPath,
     preprocessing: Preprocessing | None = None,
     *,
     split: str | None = None,
-    images: Path | None = None,
+    images: AnyPath | None = None,
     merge_classes: Sequence[Sequence[str]] = (),
     rename_classes: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
@@ -195,7 +195,7 @@ class _Reading:
         return SliceSet(samples, self.class_names, self.preprocessing, self.store)
 
 
-def _as_validation(entries: Sequence[Entry], source: Path) -> list[Entry]:
+def _as_validation(entries: Sequence[Entry], source: AnyPath) -> list[Entry]:
     chosen = [entry for entry in entries if entry.split in (None, "val")]
     if not chosen:
         raise UserError(f"{source} has splits, but no val split. Add one, or give another set.")

@@ -2,22 +2,25 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 
+from keras_advrobust.bucket_path import BucketPath
 from keras_advrobust.classification.data.class_folders import read_class_folders
 from keras_advrobust.classification.data.csv_index import read_csv_index
 from keras_advrobust.classification.data.entries import Entry
 from keras_advrobust.errors import UserError
-from keras_advrobust.path_finder import is_remote
+from keras_advrobust.files import AnyPath
 
 _AUTHORS_INDEX = "MetaInfo.csv"
 
 
 def read_index(
-    data: Path, images: Path | None, rename_classes: Mapping[str, str] | None, problems: list[str]
+    data: AnyPath,
+    images: AnyPath | None,
+    rename_classes: Mapping[str, str] | None,
+    problems: list[str],
 ) -> list[Entry]:
     """Sorted by path, so that the order of an index's rows does not change the splits."""
-    if is_remote(data) or is_remote(images):
+    if isinstance(data, BucketPath) or isinstance(images, BucketPath):
         raise UserError(f"CT data cannot be read from a bucket. Copy {data} to each computer.")
     if (data / _AUTHORS_INDEX).is_file():
         data = data / _AUTHORS_INDEX

@@ -38,12 +38,12 @@ def upright_boxes(
     rows = unturned[owners]
     boxes[rows] = turn_boxes(boxes[rows], orientations[owners[rows]], upright[owners[rows]])
 
-    if names := [images[index].name for index in np.flatnonzero(unturned)]:
+    if names := [images[index].name for index in np.flatnonzero(unturned).tolist()]:
         text = f"{origin} states sizes from before the EXIF rotation, so the boxes are turned with"
         problems.append(Problem(text, names, "check_data's --output shows them."))
     if wrong := [
         f"{images[index].name} is {_shown(upright[index])}, not {_shown(stated[index])}"
-        for index in np.flatnonzero(differs & ~unturned & ~in_fractions)
+        for index in np.flatnonzero(differs & ~unturned & ~in_fractions).tolist()
     ]:
         cure = "If an image was resized after labelling, restore it; if not, correct its size."
         problems.append(Problem(f"{origin} states {len(wrong)} wrong sizes", wrong, cure, True))
@@ -69,9 +69,9 @@ def checked_boxes(
         return list(dict.fromkeys(names[rows]))
 
     boxes = stated.clip(0, np.tile(sizes, 2)).astype(np.float32)
-    empty = ~(boxes[:, 2:] > boxes[:, :2]).all(1)
-    fractional = (stated <= 1.01).all(1) & ~empty
-    overrun = (np.abs(boxes - stated) > 1).any(1) & ~empty
+    empty = ~np.all(boxes[:, 2:] > boxes[:, :2], axis=1)
+    fractional = np.all(stated <= 1.01, axis=1) & ~empty
+    overrun = np.any(np.abs(boxes - stated) > 1, axis=1) & ~empty
 
     def refuse_if(condition: object, rows: np.ndarray, text: str) -> None:
         if condition:

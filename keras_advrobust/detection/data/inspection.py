@@ -16,6 +16,7 @@ from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.split_checks import compare_splits, unlisted_images
 from keras_advrobust.detection.data.splits import read_split
 from keras_advrobust.detection.drawing import draw_detections
+from keras_advrobust.files import AnyPath
 from keras_advrobust.images import decode_image
 from keras_advrobust.split_names import SPLITS
 
@@ -29,7 +30,7 @@ class Inspection:
 
     @classmethod
     def of(
-        cls, data: Path | str, split: str | None = None, images: Path | None = None
+        cls, data: AnyPath | str, split: str | None = None, images: AnyPath | None = None
     ) -> "Inspection":
         """Reads every label and decodes every image, of one split or of all."""
         readers = find_splits(data, images)

@@ -20,20 +20,20 @@ from keras_advrobust.detection.data.xml_files import root_tag
 from keras_advrobust.detection.data.yolo import read_yolo
 from keras_advrobust.detection.data.yolo_folders import YoloSet
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.path_finder import is_remote
+from keras_advrobust.files import AnyPath, any_path
 from keras_advrobust.split_names import WHOLE, by_split, label_files_by_split, split_of
 
 LABEL_FORMATS = "COCO JSON, Pascal VOC, YOLO, CVAT XML, CSV or TFRecords"
 _TABLE_SUFFIXES = (".csv", ".tsv")
 
 
-def find_splits(data: Path | str, images: Path | None = None) -> Readers:
+def find_splits(data: AnyPath | str, images: AnyPath | None = None) -> Readers:
     """A reader for each split at `data`, which may be a bucket's path if it holds TFRecords."""
-    if images is not None and not Path(images).is_dir():
+    if images is not None and not (isinstance(images, Path) and images.is_dir()):
         raise UserError(f"The image folder {images} does not exist on this computer.")
-    path = Path(str(data)).expanduser()
-    if is_remote(data) or not path.exists():
-        return record_splits(*record_files.find_shards(str(data)))
+    path = any_path(data)
+    if not isinstance(path, Path) or not path.exists():
+        return record_splits(record_files.find_shards(path), is_whole_folder=path.is_dir())
     if archives.is_archive(path):
         path = _unpacked(path)
     readers = _in_folder(path, images) if path.is_dir() else _in_file(path, images)
@@ -42,9 +42,11 @@ def find_splits(data: Path | str, images: Path | None = None) -> Readers:
     return readers
 
 
-def has_labels(data: Path | str) -> bool:
+def has_labels(data: AnyPath | str) -> bool:
     """Whether `data` is for `find_splits` to read, or to explain."""
-    path = Path(str(data))
+    path = any_path(data)
+    if not isinstance(path, Path):
+        return True
     if path.is_dir():
         return bool(_in_folder(path, None))
     if path.is_file() and path.suffix.lower() in (*_TABLE_SUFFIXES, ".txt"):
@@ -92,7 +94,7 @@ def _in_split_folders(folder: Path, images: Path | None) -> Readers:
 def _in_label_files(folder: Path, images: Path | None) -> Readers:
     if holds_voc(folder):
         return voc_splits(folder, images)
-    if shards := record_files.shards_in(str(folder)):
+    if shards := record_files.shards_in(folder):
         return record_splits(shards, is_whole_folder=True)
     documents = [path for path in files_in(folder, ".json") if may_be_coco(path)]
     files = (

@@ -3,28 +3,28 @@
 import contextlib
 import itertools
 import math
-import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from keras_advrobust.bucket_path import gfile
 from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
-from keras_advrobust.detection.data.record_files import explaining_file_errors, shards_in
+from keras_advrobust.detection.data.record_files import shards_in
 from keras_advrobust.detection.data.tfrecord import CORNERS
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import SCRATCH_PREFIX, AnyPath
 from keras_advrobust.terminal import track
 
 _IMAGES_PER_SHARD = 512  # about 80 MB of COCO
 
 
-def require_no_records(folder: str) -> None:
-    with explaining_file_errors(folder):
-        if tf.io.gfile.exists(folder) and shards_in(folder):
-            raise UserError(f"{folder} already holds TFRecords. Choose another folder.")
+def require_no_records(folder: AnyPath) -> None:
+    if folder.exists() and shards_in(folder):
+        raise UserError(f"{folder} already holds TFRecords. Choose another folder.")
 
 
-def write_records(splits: Mapping[str, DetectionSet], folder: str) -> list[str]:
+def write_records(splits: Mapping[str, DetectionSet], folder: AnyPath) -> list[str]:
     """Writes files such as train-00000-of-00004.tfrecord, and returns their paths.
 
     They get their names only when all are written. The images keep their bytes and keys.
@@ -32,8 +32,8 @@ def write_records(splits: Mapping[str, DetectionSet], folder: str) -> list[str]:
     require_no_records(folder)
     ids = _class_ids(splits.values())
     drafts: dict[str, str] = {}
-    with explaining_file_errors(folder), contextlib.ExitStack() as cleanup:
-        tf.io.gfile.makedirs(folder)
+    with gfile(folder), contextlib.ExitStack() as cleanup:
+        folder.mkdir(parents=True, exist_ok=True)
         for split, dataset in splits.items():
             names = list(dataset.classes.values())
             # Shuffled, because training mixes only a few shards at a time.
@@ -42,8 +42,8 @@ def write_records(splits: Mapping[str, DetectionSet], folder: str) -> list[str]:
             count = math.ceil(len(dataset) / _IMAGES_PER_SHARD)
             for shard in range(count):
                 name = f"{split}-{shard:05}-of-{count:05}.tfrecord"
-                draft = posixpath.join(folder, f".partial-{name}")
-                drafts[posixpath.join(folder, name)] = draft
+                draft = str(folder / f"{SCRATCH_PREFIX}{name}")
+                drafts[str(folder / name)] = draft
                 cleanup.callback(_remove, draft)
                 with tf.io.TFRecordWriter(draft) as writer:
                     for index, encoded in itertools.islice(items, math.ceil(len(dataset) / count)):

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Collection
-from pathlib import Path
 
 from keras_advrobust.detection.data.dataset import DetectionSet, Readers
 from keras_advrobust.detection.data.layouts import find_splits
 from keras_advrobust.detection.data.problems import tell
 from keras_advrobust.detection.data.split_checks import compare_splits, copies, unlisted_images
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import AnyPath
 from keras_advrobust.input_keys import unseen_indices
 from keras_advrobust.split_names import WHOLE, split_of
 from keras_advrobust.terminal import log
@@ -19,7 +19,7 @@ _HELD_OUT_LIMIT = 5000
 
 
 def open_for_training(
-    data: Path | str, val_data: Path | str | None = None, images: Path | None = None
+    data: AnyPath | str, val_data: AnyPath | str | None = None, images: AnyPath | None = None
 ) -> tuple[DetectionSet, DetectionSet]:
     """The training and validation sets, with the training set's classes.
 
@@ -46,9 +46,9 @@ def open_for_training(
 
 
 def open_for_evaluation(
-    data: Path | str,
+    data: AnyPath | str,
     split: str | None = None,
-    images: Path | None = None,
+    images: AnyPath | None = None,
     trained_on: Collection[str] = (),
 ) -> DetectionSet:
     """The named split. By default the test split, or else the validation one, or the whole set.
@@ -64,7 +64,7 @@ def open_for_evaluation(
     return dataset.subset(unseen_indices(keys, trained_on, dataset.origin), dataset.origin)
 
 
-def read_split(readers: Readers, split: str | None, data: Path | str) -> DetectionSet:
+def read_split(readers: Readers, split: str | None, data: AnyPath | str) -> DetectionSet:
     """Makes a missing train or val split as training does. None is whatever training reads."""
     if split is None:
         return _training_reader(readers, data)()
@@ -79,7 +79,7 @@ def read_split(readers: Readers, split: str | None, data: Path | str) -> Detecti
     raise UserError(f"{data} has no split '{split}', only: {', '.join(readers)}.")
 
 
-def _open_val_data(val_data: Path | str, images: Path | None) -> DetectionSet:
+def _open_val_data(val_data: AnyPath | str, images: AnyPath | None) -> DetectionSet:
     """`images` is the training images' folder, which may or may not hold these too."""
     try:
         return _pick(find_splits(val_data), "val", val_data)()
@@ -89,13 +89,13 @@ def _open_val_data(val_data: Path | str, images: Path | None) -> DetectionSet:
         return _pick(find_splits(val_data, images), "val", val_data)()
 
 
-def _training_reader(readers: Readers, data: Path | str) -> Callable[[], DetectionSet]:
+def _training_reader(readers: Readers, data: AnyPath | str) -> Callable[[], DetectionSet]:
     if "train" not in readers and "trainval" in readers:
         return readers["trainval"]
     return _pick(readers, "train", data)
 
 
-def _pick(readers: Readers, split: str, data: Path | str) -> Callable[[], DetectionSet]:
+def _pick(readers: Readers, split: str, data: AnyPath | str) -> Callable[[], DetectionSet]:
     """The reader of `split`, or the only one there is."""
     if split in readers:
         return readers[split]
@@ -115,7 +115,9 @@ def _hold_out(dataset: DetectionSet) -> tuple[DetectionSet, DetectionSet]:
     for family in families:
         if len(held) + len(family) <= count:
             held.update(family)
-    held = held or set(min(families, key=len) if len(families) > 1 else order[:count])
+    if not held:  # every family is too large
+        smallest = min(families, key=len)
+        held.update(smallest if len(families) > 1 else order[:count])
     log.info(
         f"For want of a separate set, {len(held)} images of {dataset.origin} serve to validate."
     )

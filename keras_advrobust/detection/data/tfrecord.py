@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from keras_advrobust.bucket_path import gfile
 from keras_advrobust.detection.data.dataset import DetectionSet, Readers
 from keras_advrobust.detection.data.labels import build_set
 from keras_advrobust.detection.data.raw_labels import (
@@ -19,7 +20,7 @@ from keras_advrobust.detection.data.raw_labels import (
     look_at,
     tidy_name,
 )
-from keras_advrobust.detection.data.record_files import explaining_file_errors, missing_shards
+from keras_advrobust.detection.data.record_files import missing_shards
 from keras_advrobust.detection.data.sources import RecordSource
 from keras_advrobust.errors import UserError
 from keras_advrobust.split_names import label_files_by_split
@@ -58,7 +59,7 @@ def _read(shards: Sequence[str], must_be_complete: bool) -> DetectionSet:
 
 
 def _examples(shard: str, compression: str) -> Iterator[tf.train.Example]:
-    with explaining_file_errors(shard):
+    with gfile(shard):
         try:
             for records in tf.data.TFRecordDataset(shard, compression).batch(64):
                 yield from map(tf.train.Example.FromString, records.numpy())

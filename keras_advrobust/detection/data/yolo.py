@@ -87,7 +87,7 @@ def _images_under(folder: Path) -> Iterator[PurePosixPath]:
 
 def _label_files(folder: Path) -> dict[str, str]:
     """Paths, by their part between the folder and the suffix."""
-    files = {}
+    files: dict[str, str] = {}
     for place, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         prefix = "".join(f"{part}/" for part in Path(place).relative_to(folder).parts)
