@@ -36,8 +36,10 @@ def atomic_path(path: AnyPath) -> Iterator[Path]:
         if isinstance(path, Path):
             draft.replace(path)
         else:
-            with gfile(path) as files:  # a bucket shows an object only once it is whole
-                files.copy(draft, str(path), overwrite=True)
+            upload = str(path.parent / draft.parent.name)
+            with gfile(path) as files:
+                files.copy(draft, upload)
+                files.rename(upload, str(path), overwrite=True)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ class Evaluator(orbit.AbstractEvaluator):
             self._history = json.loads(run.history.read_bytes())
 
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, float]:
-        task, step = self._task, int(self._state.step)
+        task, step = self._task, self._state.step
         stage = self._state.phase_at(step).name
         with self._state.average.swapped_in(), precision(task.predictor.network, "float32"):
             metrics = task.validate()

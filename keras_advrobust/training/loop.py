@@ -99,12 +99,12 @@ def _run(
     evaluations: int,
     patience: int | None,
 ) -> None:
-    first_step, writes = int(state.step), distributed.is_chief()
+    first_step, writes = state.step, distributed.is_chief()
     steps_per_summary = min(max(plan.steps // 100, 1), _MOST_STEPS_PER_SUMMARY)
     # The Controller prints a line of its own for every loop.
     with contextlib.redirect_stdout(io.StringIO()):
         controller = orbit.Controller(
-            global_step=state.step,
+            global_step=state.average.updates,
             trainer=trainer,
             evaluator=evaluator,
             steps_per_loop=steps_per_summary,
@@ -119,7 +119,7 @@ def _run(
                 )
                 break
             if state.step < stop:
-                if len(state.phases) > 1 and int(state.step) in (first_step, *state.phase_ends):
+                if len(state.phases) > 1 and state.step in (first_step, *state.phase_ends):
                     log.info(f"Stage: {state.next_phase().name} training.")
                 with trainer.stop_request.deferring():  # a validation has nothing unsaved to lose
                     controller.train(stop)
@@ -167,5 +167,5 @@ def _start_or_resume(run: RunFolder, state: TrainingState, predictor: Predictor)
         raise UserError(f"{run.path} was trained on other data. Choose another --model_dir.")
     predictor.trained_on |= before
     state.restore(run.checkpoints)
-    log.info(f"Resuming {run.path} at step {int(state.step)}.")
-    return int(state.step)
+    log.info(f"Resuming {run.path} at step {state.step}.")
+    return state.step

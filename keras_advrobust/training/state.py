@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras.optimizers import LossScaleOptimizer
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import AnyPath
@@ -43,34 +45,44 @@ class TrainingState:
         self.phase_ends = list(itertools.accumulate(phase.steps for phase in phases))
         self.weights = _distinct(phase.model.weights for phase in phases)
         self.average = WeightAverage(self.weights, average_decay)
-        self.step = self.average.updates
         self._step_functions = {
             name: compile_function(functools.partial(self._take_step, model), model.jit_compile)
             for name, model, *_ in phases
         }
-        variables = _distinct(
-            model.variables + model.optimizer.variables for _, model, *_ in phases
-        )
+        # Every checkpoint has room for these, so that a run may change its precision.
+        self._loss_scales = tf.Variable(tf.zeros([len(phases), 2]), trainable=False)
         self._checkpoint = tf.train.Checkpoint(
-            variables=[variable.value for variable in variables],
+            variables=[v.value for v in _distinct(phase.model.variables for phase in phases)],
+            optimizers=[v.value for phase in phases for v in phase.optimizer.variables],
             average=self.average.average,
-            step=self.step,
+            step=self.average.updates,
+            loss_scales=self._loss_scales,
         )
+
+    @property
+    def step(self) -> int:
+        """How many steps have been taken."""
+        return int(self.average.updates.numpy())
 
     def phase_at(self, step: int) -> Phase:
         """The phase that takes the step of this number, counted from 1."""
         return self.phases[min(bisect.bisect_left(self.phase_ends, step), len(self.phases) - 1)]
 
     def next_phase(self) -> Phase:
-        return self.phase_at(int(self.step) + 1)
+        return self.phase_at(self.step + 1)
 
     def take_step(self, batch: Any) -> dict[str, tf.Tensor]:
         return self._step_functions[self.next_phase().name](batch)
 
     def save(self, folder: AnyPath) -> None:
         """Adds a checkpoint. The earlier one stays the latest until this one is whole."""
+        scales = [
+            (o.dynamic_scale.numpy(), o.step_counter.numpy()) if o else (0, 0)
+            for o in self._scalers()
+        ]
+        self._loss_scales.assign(np.float32(scales))
         try:
-            self._manager(folder).save(int(self.step))
+            self._manager(folder).save(self.step)
         except tf.errors.OpError as error:
             reason = error.message.rpartition("; ")[2].partition(" [")[0]
             raise UserError(
@@ -82,6 +94,7 @@ class TrainingState:
         for path in reversed(self._manager(folder).checkpoints):
             try:
                 self._checkpoint.restore(path).assert_consumed()
+                self._restore_loss_scales()
                 return
             except (tf.errors.OpError, AssertionError, ValueError, RuntimeError, IndexError):
                 log.warning(f"The checkpoint {path} is damaged.")
@@ -89,6 +102,16 @@ class TrainingState:
             f"No checkpoint in {folder} can be read. To go on from the run's best model, "
             f"set INIT_FROM='{folder.parent}' and choose a new --model_dir."
         )
+
+    def _scalers(self) -> list[LossScaleOptimizer | None]:
+        optimizers = [phase.model.optimizer for phase in self.phases]
+        return [each if isinstance(each, LossScaleOptimizer) else None for each in optimizers]
+
+    def _restore_loss_scales(self) -> None:
+        for scaler, (scale, count) in zip(self._scalers(), self._loss_scales.numpy(), strict=True):
+            if scaler and scale:
+                scaler.dynamic_scale.assign(scale)
+                scaler.step_counter.assign(int(count))
 
     def _manager(self, folder: AnyPath) -> tf.train.CheckpointManager:
         return tf.train.CheckpointManager(self._checkpoint, str(folder), max_to_keep=2)

@@ -49,7 +49,7 @@ class Trainer(orbit.AbstractTrainer):
             self._on_step(loss)
             if signal := self.stop_request.agreed_signal():
                 self.save_checkpoint()
-                log.info(f"Saved step {int(self._state.step)}. The same command resumes from it.")
+                log.info(f"Saved step {self._state.step}. The same command resumes from it.")
                 raise Interrupted(signal)
             if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
                 self.save_checkpoint()
@@ -67,7 +67,7 @@ class Trainer(orbit.AbstractTrainer):
 
     def _warn_of_a_weak_attack(self, lost: float) -> None:
         # The loss scale takes some steps to come down to where nothing overflows.
-        has_settled = int(self._state.next_phase().model.optimizer.iterations) > 20
+        has_settled = self._state.next_phase().optimizer.iterations.numpy() > 20
         if lost > _MOST_LOST_GRADIENTS and has_settled and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -79,7 +79,7 @@ class Trainer(orbit.AbstractTrainer):
         if is_finite:
             return
         message = (
-            f"Training diverged at step {int(self._state.step)}: the loss or the weights became "
+            f"Training diverged at step {self._state.step}: the loss or the weights became "
             "NaN or infinite. Lower LEARNING_RATE or raise BATCH_SIZE."
         )
         if self._run.has_checkpoint():
