@@ -84,7 +84,7 @@ def parse(files: Sequence[str], params: Sequence[str]) -> str:
                 gin.parse_config(text)
         except Exception as error:  # gin passes on whatever Python's tokenizer raises
             raise UserError(_explain(origin, error)) from error
-    config = gin.config_str(max_line_length=10_000)
+    config = re.sub(r"(?m)^# =+\n", "", gin.config_str(max_line_length=10_000))  # rulers that long
     _check_macros(config, params)
     return config
 

@@ -58,6 +58,8 @@ class TrainingState:
             step=self.average.updates,
             loss_scales=self._loss_scales,
         )
+        # Made at the first save, by the chief alone, it would wait for the others forever.
+        _ = self._checkpoint.save_counter
 
     @property
     def step(self) -> int:
