@@ -29,6 +29,7 @@ setup(
         "opencv-python-headless>=5",
         "pillow>=10.1",
         "pycocotools>=2.0.9",
+        "pydicom>=3",
         "pyyaml",
         "rich>=14.1",
         "safetensors",
@@ -42,6 +43,7 @@ setup(
     ],
     extras_require={
         "gpu": ["tensorflow[and-cuda]>=2.20"],
+        "keras-cv": ["keras-cv>=0.9", "keras<3.16"],
         "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff"],
     },
     entry_points={"console_scripts": ["keras-advrobust = keras_advrobust.cli:main"]},

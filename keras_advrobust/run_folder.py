@@ -113,7 +113,7 @@ class RunFolder:
             with local_copy(path) as file, zipfile.ZipFile(file) as archive:
                 metadata = json.loads(archive.read(_METADATA_MEMBER))
                 return keras.saving.load_model(file, compile=False), metadata
-        except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
+        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, OSError) as error:
             raise UserError(f"{path} is damaged, or was not saved by keras-advrobust.") from error
 
     def save_auxiliary(self, weights: Sequence[keras.Variable]) -> None:

@@ -1,4 +1,7 @@
-"""benchmark WORKLOAD: times det_advprop, vanilla, detect, cap or pgd on random images, as JSON."""
+"""benchmark WORKLOAD: times a step on random images, and prints one line of JSON.
+
+The workloads are det_advprop, det_advprop_fast, vanilla, detect, cap and pgd.
+"""
 
 import json
 import resource
@@ -24,24 +27,30 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("batch", 4, "Images in a step.", 1, None, values)
     flags.DEFINE_integer("classes", 90, "The detector's classes.", 1, None, values)
     flags.DEFINE_integer("size", None, "The images' side. Default: the model's.", 32, None, values)
-    flags.DEFINE_integer("repeats", 5, "Timed steps, after two that warm up.", 1, None, values)
+    text = "Timed steps, after two that warm up. 0 takes a single step, for its memory."
+    flags.DEFINE_integer("repeats", 5, text, 0, None, values)
+    flags.DEFINE_integer("micro_batch", None, "Training: as MICRO_BATCH_SIZE.", 1, None, values)
+    flags.DEFINE_bool("recompute", False, "Training: as RECOMPUTE.", values)
+    flags.DEFINE_string("precision", "float32", "Training: as PRECISION.", values)
 
 
 def run(values: flags.FlagValues, workload: str) -> None:
-    from keras_advrobust.cli.workloads import WORKLOADS
+    from keras_advrobust.cli.workloads import WORKLOADS, Settings
+    from keras_advrobust.training import Execution
 
     if workload not in WORKLOADS:
         raise UserError(f"There is no workload '{workload}', only {', '.join(WORKLOADS)}.")
-    settings = {name: values[name].value for name in ("model", "batch", "classes", "size")}
-    step = WORKLOADS[workload](**settings)
-    first, _, *times = (_seconds(step) for _ in range(values.repeats + 2))
+    execution = Execution(values.precision, values.micro_batch, values.recompute)
+    settings = Settings(values.model, values.batch, values.classes, values.size, execution)
+    step = WORKLOADS[workload](settings)
+    times = [_seconds(step) for _ in range(values.repeats + 2 if values.repeats else 1)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     figures = {
-        "first_s": round(first, 2),
-        "median_s": round(statistics.median(times), 4),
+        "first_s": round(times[0], 2),
+        "median_s": round(statistics.median(times[2:]), 4) if values.repeats else None,
         "peak_mb": peak >> (20 if sys.platform == "darwin" else 10),
     }
-    print(json.dumps({"workload": workload, **settings, "repeats": values.repeats, **figures}))
+    print(json.dumps({"workload": workload, **values.flag_values_dict(), **figures}))
 
 
 def _seconds(step: Callable[[], object]) -> float:

@@ -11,15 +11,19 @@ from keras_advrobust.layers.nesting import all_layers
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 
 
+def set_precision(network: keras.Layer, name: str) -> None:
+    if name not in _POLICIES:
+        raise UserError(f"PRECISION is one of {', '.join(_POLICIES)}, not {name!r}.")
+    for layer in all_layers(network):
+        layer.dtype_policy = _POLICIES[name]
+
+
 @contextlib.contextmanager
 def precision(network: keras.Layer, name: str) -> Iterator[None]:
     """Holds for whatever is traced or saved inside."""
-    if name not in _POLICIES:
-        raise UserError(f"PRECISION is one of {', '.join(_POLICIES)}, not {name!r}.")
     before = {layer: layer.dtype_policy for layer in all_layers(network)}
+    set_precision(network, name)
     try:
-        for layer in before:
-            layer.dtype_policy = _POLICIES[name]
         yield
     finally:
         for layer, policy in before.items():

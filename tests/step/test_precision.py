@@ -8,8 +8,7 @@ import tensorflow as tf
 from keras_advrobust.backbones.deit import DeiT
 from keras_advrobust.classification import CAP, FastAdversarialTraining
 from keras_advrobust.detection import DetAdvProp, EfficientDet, MaxMaxAttack
-from keras_advrobust.layers.nesting import all_layers
-from keras_advrobust.layers.precision import precision
+from keras_advrobust.layers.precision import precision, set_precision
 from tests.classification.small_training import (
     GradientRecorder,
     batch_for,
@@ -25,8 +24,7 @@ from tests.step.steps import cap, det_advprop, gradients_of, take_step
 def in_precision(make, name):
     def build():
         model, batch = make()
-        for layer in all_layers(model.network):
-            layer.dtype_policy = f"mixed_{name}"
+        set_precision(model.network, name)
         return model, batch
 
     return build
