@@ -10,11 +10,13 @@ from PIL import Image, ImageDraw, ImageFont
 _GOLDEN_TURN = 0.618034  # gives neighbouring class ids distant hues
 
 
-def draw_detections(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
+def draw_detections(
+    pixels: np.ndarray, detections: Sequence[Mapping[str, Any]], least_width: int = 1
+) -> Image.Image:
     """Draws what `Detector.predict` returns on uint8 RGB [H, W, 3]. `score` may be absent."""
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture)
-    unit = max(1, round(max(picture.size) / 400))
+    unit = max(least_width, round(max(picture.size) / 400))
     font = ImageFont.load_default(max(10, 6 * unit))
     for detection in reversed(detections):  # the best ends up on top
         top, left, bottom, right = detection["box"]

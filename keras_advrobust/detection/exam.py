@@ -18,7 +18,7 @@ from keras_advrobust.detection.scoring import Scorer
 from keras_advrobust.exam import Cell, Conventions, Metrics, Outcome, Panel, Progress
 
 CONVENTIONS = Conventions(SCORES, ATTACKS, epsilon=1.0)
-_PICTURE_SIDE = 440
+_PICTURE_SIDE = 360
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +86,8 @@ class DetectionExam:
             (max(1, round(zoom * width)), max(1, round(zoom * height)))
         )
         moved = found | {"boxes": found["boxes"] * zoom * np.tile(image["scale"], 2)}
-        drawn = draw_detections(
-            np.asarray(picture), describe(moved, self.dataset.classes, self.score_threshold)
-        )
+        described = describe(moved, self.dataset.classes, self.score_threshold)
+        drawn = draw_detections(np.asarray(picture), described, least_width=2)
         shown = found["scores"] >= np.float32(self.score_threshold)
         hits, ignored = (flags[shown, 0] for flags in match(truth, found))
         answer = f"{hits.sum()} of {np.sum(~truth.crowd)} found, {np.sum(~hits & ~ignored)} false"

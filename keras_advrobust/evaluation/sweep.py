@@ -1,5 +1,6 @@
 """Scores cells one after another, under a progress bar, and skips those that are done."""
 
+import concurrent.futures
 import dataclasses
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from keras_advrobust.evaluation import bootstrap
 from keras_advrobust.evaluation.cache import CellCache
-from keras_advrobust.exam import Cell, Exam, Metrics
+from keras_advrobust.exam import Cell, Exam, Metrics, Outcome
 from keras_advrobust.terminal import console, log, progress_bar, titled_progress
 
 
@@ -36,26 +37,23 @@ def sweep(sittings: Sequence[Sitting]) -> None:
     total = sum(len(sitting.cells) for sitting in sittings)
     if len(missing) < total:
         log.info(f"{total - len(missing)} of the {total} cells were scored before, and are kept.")
-    with progress_bar(transient=True) as bar:
+    # A cell is resampled on another thread, so that an accelerator can go on to the next.
+    with progress_bar(transient=True) as bar, concurrent.futures.ThreadPoolExecutor(1) as clerk:
         task = bar.add_task("Cells", total=total, completed=total - len(missing), status="")
+        filing = clerk.submit(lambda: None)
         for done, (sitting, cell) in enumerate(missing, total - len(missing)):
             title = f"{sitting.title}: {cell}"
 
             def progress(remark: str, share: float, done: int = done, title: str = title) -> None:
                 bar.update(task, completed=done + share, status=f"{title} {remark}")
 
+            if not console.is_terminal:
+                log.info(f"Cell {done + 1} of {total}, {title}")
             progress("", 0)
             outcome = sitting.exam.score(cell, progress)
-            resamples = bootstrap.resample(outcome, sitting.exam.groups)
-            record: Metrics = {
-                "figures": outcome.figures,
-                "resamples": {name: row.tolist() for name, row in resamples.items()},
-            }
-            del outcome  # every image's answers, which would otherwise outlast the next cell's
-            sitting.cache.write(cell, record)
-            sitting.results[cell] = _with_resamples(record)
-            if not console.is_terminal:
-                log.info(f"Cell {done + 1} of {total} is done. {title}")
+            filing.result()
+            filing = clerk.submit(_file, sitting, cell, outcome)
+        filing.result()
 
 
 def audit(sitting: Sitting, attacked: Sequence[Cell]) -> Metrics:
@@ -69,6 +67,16 @@ def audit(sitting: Sitting, attacked: Sequence[Cell]) -> Metrics:
             findings = sitting.exam.audit(attacked[0].epsilon, figures, report)
         sitting.cache.write(attacked, findings)
     return findings
+
+
+def _file(sitting: Sitting, cell: Cell, outcome: Outcome) -> None:
+    resamples = bootstrap.resample(outcome, sitting.exam.groups)
+    record = {
+        "figures": outcome.figures,
+        "resamples": {name: row.tolist() for name, row in resamples.items()},
+    }
+    sitting.cache.write(cell, record)
+    sitting.results[cell] = _with_resamples(record)
 
 
 def _with_resamples(record: Metrics) -> bootstrap.Tree:

@@ -145,7 +145,7 @@ def all_figures(evaluation: Evaluation) -> Iterator[Table]:
     """For each model, every figure of the task in every condition, and the same by study."""
     for name, metrics in evaluation.models.items():
         columns = {label: look_up(metrics, path) for label, path in conditions(evaluation).items()}
-        yield _figures(f"{name}, by image", columns)
+        yield _figures(name, columns)
         studies = {label: x["per_study"] for label, x in columns.items() if "per_study" in x}
         if any(x["count"] < columns[label]["count"] for label, x in studies.items()):
             yield _figures(f"{name}, by study: {studies['Clean']['count']} studies", studies)
