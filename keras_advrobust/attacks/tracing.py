@@ -5,23 +5,28 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from keras_advrobust.distributed import replica_count, spread
+
 Output = TypeVar("Output")
 
 
 def trace_for_any_batch(function: Callable[..., Output]) -> Callable[..., Output]:
     """Like `tf.function`, but with the first axis of every argument left open.
 
-    Python numbers become tensors too, so only a new image size makes a new graph.
+    Python numbers become tensors too, so only a new image size makes a new graph. Under a
+    strategy the replicas share the batch, so the rows of the result must be independent.
     """
     graphs: dict[tuple[Any, ...], Callable[..., Output]] = {}
 
     def run(*arguments: Any) -> Output:
+        if replica_count() > 1:  # a part of a function that is already spread
+            return function(*arguments)
         tensors = [tf.convert_to_tensor(value) for value in tf.nest.flatten(arguments)]
-        key = tuple(tuple(tensor.shape)[1:] for tensor in tensors)
+        key = tf.distribute.get_strategy(), *(tuple(tensor.shape)[1:] for tensor in tensors)
         if key not in graphs:
 
             def with_flat_arguments(*values: tf.Tensor) -> Output:
-                return function(*tf.nest.pack_sequence_as(layout, values))
+                return spread(function)(*tf.nest.pack_sequence_as(layout, values))
 
             layout = tf.nest.map_structure(lambda _: None, arguments)
             # AutoGraph would slow the tracing and turn a UserError into its own StagingError.

@@ -21,8 +21,10 @@ from keras_advrobust.classification.data.loading import open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.exam import ClassificationExam, conventions
 from keras_advrobust.classification.saliency import draw_panels, overlay, saliency
+from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Conventions, ExamData
+from keras_advrobust.files import any_path
 from keras_advrobust.interfaces import Metrics, Prediction
 from keras_advrobust.terminal import log, warn_of
 
@@ -119,8 +121,13 @@ class SliceClassifier:
         return conventions(self.epsilon)
 
     def open_exam(self, data: ExamData) -> ClassificationExam:
+        path = any_path(data.path)
+        if not isinstance(path, Path):
+            raise UserError(
+                f"CT data must be on a local disk, and {path} is not. Copy or mount it."
+            )
         slices, problems = load_evaluation_data(
-            Path(data.path),
+            path,
             self.preprocessing.with_window(data.window),
             self.class_names,
             split=data.split,

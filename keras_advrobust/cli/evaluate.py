@@ -22,7 +22,9 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_data(values, required=True)
     text = "train, val, test or all. Default: test, if any. Only train and all score seen images."
     flags.DEFINE_string("split", None, text, values)
-    common_flags.define_path(values, "shifted", "A further test set, scored clean and attacked.")
+    common_flags.define_path(
+        values, "shifted", "A further test set, scored clean and attacked.", bucket=True
+    )
     _let_repeat(values, "shifted", "Repeat it for more.")
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
     text = "all, or some of the 15 common corruptions, such as gaussian_noise,fog."
@@ -45,33 +47,37 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("window", None, text, values)
     text = "Score only a fixed random part of each set, for a quick look."
     flags.DEFINE_integer("max_images", None, text, 1, None, values)
+    common_flags.define_strategy(values)
 
 
 def run(values: flags.FlagValues) -> None:
+    from keras_advrobust.distributed import is_chief
     from keras_advrobust.evaluation import Request, evaluate, short_names
     from keras_advrobust.reporting.report import render_report
 
     request = Request(**{f.name: values[f.name].value for f in dataclasses.fields(Request)})
     folders = dict(zip(short_names(values.model_dir), values.model_dir, strict=True))
     models = {name: keras_advrobust.load(folder, values.last) for name, folder in folders.items()}
-    for folder in values.model_dir:
+    for folder in values.model_dir if is_chief() else ():
         common_flags.require_output_folder(SimpleNamespace(output=values.output, model_dir=folder))
     evaluation = evaluate(models, request, cache=values.output / "cells")
     report = values.output / "report.html"
-    report.unlink(missing_ok=True)  # an earlier one must not outlast its figures
-    write_json(values.output / "metrics.json", evaluation.as_metrics())
-    print_evaluation(evaluation)
-    write_text(report, render_report(evaluation, short_names([values.data])[0]))
-    log.info(f"The report is {report}.")
+    if is_chief():
+        report.unlink(missing_ok=True)  # an earlier one must not outlast its figures
+        write_json(values.output / "metrics.json", evaluation.as_metrics())
+        print_evaluation(evaluation)
+    page = render_report(evaluation, short_names([values.data])[0])  # all workers run the gallery
+    if is_chief():
+        write_text(report, page)
+        log.info(f"The report is {report}.")
 
 
 def _let_repeat(values: flags.FlagValues, name: str, text: str, required: bool = False) -> None:
-    single = values[name]
+    one = values[name]
     delattr(values, name)
-    default, text = None if required else [], f"{single.help} {text}"
-    flags.DEFINE_multi(
-        single.parser, single.serializer, name, default, text, values, required=required
-    )
+    default: list | None = None if required else []
+    text = f"{one.help} {text}"
+    flags.DEFINE_multi(one.parser, one.serializer, name, default, text, values, required=required)
 
 
 class _NumbersParser(flags.ListParser):

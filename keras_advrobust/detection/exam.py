@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 
 import numpy as np
 from PIL import Image
@@ -91,4 +90,4 @@ class DetectionExam:
         shown = found["scores"] >= np.float32(self.score_threshold)
         hits, ignored = (flags[shown, 0] for flags in match(truth, found))
         answer = f"{hits.sum()} of {np.sum(~truth.crowd)} found, {np.sum(~hits & ~ignored)} false"
-        return Panel(PurePath(truth.name).name, [drawn], answer)
+        return Panel(truth.file_name or truth.name, [drawn], answer)

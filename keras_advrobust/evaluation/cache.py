@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from keras_advrobust.distributed import from_each_worker, is_chief
 from keras_advrobust.exam import Exam, Metrics
 from keras_advrobust.files import write_text
 from keras_advrobust.interfaces import Predictor
@@ -20,15 +21,18 @@ class CellCache:
 
     def __init__(self, folder: Path | None, model: Predictor, exam: Exam) -> None:
         self._folder = folder and folder / digest(_ingredients(model, exam))
+        self._writes = is_chief()
 
     def read(self, key: object) -> Metrics | None:
+        record = None
         if self._folder:
             with contextlib.suppress(FileNotFoundError, ValueError):
-                return json.loads((self._folder / _file_name(key)).read_bytes())
-        return None
+                record = json.loads((self._folder / _file_name(key)).read_bytes())
+        # If one worker scores a cell, all must join in.
+        return record if all(from_each_worker(int(record is not None))) else None
 
     def write(self, key: object, record: Metrics) -> None:
-        if self._folder:
+        if self._folder and self._writes:
             write_text(self._folder / _file_name(key), json.dumps(record))
 
 

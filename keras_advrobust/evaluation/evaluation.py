@@ -1,5 +1,6 @@
 """Scores models and gathers their figures."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -14,6 +15,7 @@ from keras_advrobust.evaluation.summary import summarize
 from keras_advrobust.evaluation.sweep import audit, sweep
 from keras_advrobust.exam import Cell, Exam, ExamData, Metrics, Panel
 from keras_advrobust.interfaces import Predictor
+from keras_advrobust.layers.precision import precision
 from keras_advrobust.terminal import log, track
 
 _GALLERY_IMAGES = 3
@@ -69,6 +71,15 @@ def evaluate(
         cache: A folder for finished cells, from which a second call goes on.
     """
     plan = make_plan(request, models)
+    with contextlib.ExitStack() as stack:
+        for model in models.values():  # 16 bits lose gradients, which would pass for robustness
+            stack.enter_context(precision(model.network, "float32"))
+        return _evaluate(models, request, plan, cache)
+
+
+def _evaluate(
+    models: Mapping[str, Predictor], request: Request, plan: Plan, cache: Path | None
+) -> Evaluation:
     trained_on = set().union(*(model.trained_on for model in models.values()))
 
     images = Path(request.images) if request.images else None
@@ -107,8 +118,8 @@ def evaluate(
 def short_names(paths: Sequence[object]) -> list[str]:
     """The shortest endings that tell the paths apart. A file keeps its folder's name."""
     whole = [PurePath(os.path.abspath(str(path))) for path in paths]  # noqa: PTH100
-    for path in whole:
-        if whole.count(path) > 1:
+    for path, absolute in zip(paths, whole, strict=True):
+        if whole.count(absolute) > 1:
             raise UserError(f"{path} is given twice. Give it once.")
 
     def name(path: PurePath) -> str:

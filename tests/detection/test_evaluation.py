@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -18,6 +17,7 @@ from keras_advrobust.detection.scoring import Scorer
 from keras_advrobust.detection.transfer import shared_classes
 from keras_advrobust.errors import UserError
 from keras_advrobust.exam import Cell, ExamData
+from tests.evaluation.toys import SIZE, Patches
 
 COCO = dict(enumerate(COCO_CHANNELS, start=1))
 VOC_TO_COCO_ID = {
@@ -25,26 +25,6 @@ VOC_TO_COCO_ID = {
     "cat": 17, "chair": 62, "cow": 21, "diningtable": 67, "dog": 18, "horse": 19, "motorbike": 4,
     "person": 1, "pottedplant": 64, "sheep": 20, "sofa": 63, "train": 7, "tvmonitor": 72,
 }  # fmt: skip
-SIZE = (16, 16)
-
-
-class Patches(keras.Model):
-    """A linear detector with an anchor on each of four patches."""
-
-    padding_color = (0.5, 0.5, 0.5)
-
-    def __init__(self, num_classes):
-        super().__init__()
-        self.heads = [keras.layers.Dense(4 * width) for width in (num_classes, 4)]
-        self(tf.zeros([1, *SIZE, 3]))
-
-    def anchors(self, size):
-        return np.array([[y, x, y + 8, x + 8] for y in (0, 8) for x in (0, 8)], np.float32)
-
-    def call(self, images):
-        flat = tf.reshape(images - 0.5, [-1, 16 * 16 * 3])
-        logits, codes = (tf.reshape(head(flat), [-1, 4, head.units // 4]) for head in self.heads)
-        return {"class_logits": logits, "box_codes": codes}
 
 
 def make_set(folder, names, images=1):
