@@ -1,13 +1,14 @@
 """The one signed-gradient loop, shared by the evaluation attacks and by adversarial training."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from keras_advrobust.attacks.lost_gradients import count_lost, report_lost
 from keras_advrobust.attacks.signed_gradient import signed_step, without_nan
 
-Objective = Callable[[tf.Tensor], tf.Tensor]
+Objective = Callable[[tf.Tensor], Any]
 """Maps candidate images [B, H, W, C] to the per-sample losses [B] that an attack raises."""
 
 
@@ -21,6 +22,7 @@ def ascend(
     steps: int | tf.Tensor,
     momentum: float = 0.0,
     unrolled: bool = False,
+    steps_past_success: int | tf.Tensor | None = None,
 ) -> tf.Tensor:
     """Climbs `objective` from `start` by signed steps and returns the last iterate.
 
@@ -36,19 +38,30 @@ def ascend(
         steps: How many steps to take. With 0, `start` is returned.
         momentum: Decay of the running sum of normalised gradients. 0 follows the gradient itself.
         unrolled: Trace each step apart, which an objective that talks to other replicas needs.
+        steps_past_success: If given, the objective returns its losses and whether each candidate
+            has succeeded, bool [B]. A sample steps on from this many successes, and stops at the
+            next.
     """
 
-    def step(current: tf.Tensor, velocity: tf.Tensor, lost: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        _, losses, direction = _differentiate(objective, lambda losses: losses, current)
+    def step(
+        current: tf.Tensor, velocity: tf.Tensor, lost: tf.Tensor, successes: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        outputs, losses, direction = _differentiate(objective, _first, current)
         lost += count_lost(losses, direction)
         if momentum:
             direction = without_nan(direction)
             scale = tf.reduce_mean(tf.abs(direction), axis=[1, 2, 3], keepdims=True)
             direction = velocity = momentum * velocity + tf.math.divide_no_nan(direction, scale)
-        return signed_step(current, direction, step_size, images, radius), velocity, lost
+        if steps_past_success is not None:
+            successes += tf.cast(outputs[1], tf.int32)
+            has_stopped = successes[:, None, None, None] > steps_past_success
+            direction = tf.where(has_stopped, 0.0, direction)
+        moved = signed_step(current, direction, step_size, images, radius)
+        return moved, velocity, lost, successes
 
     velocity = tf.zeros_like(start) if momentum else tf.zeros([])
-    state: Sequence[tf.Tensor] = tf.stop_gradient(start), velocity, tf.zeros(2)
+    successes = tf.zeros_like(start[:, 0, 0, 0], tf.int32) if steps_past_success is not None else 0
+    state: Sequence[tf.Tensor] = tf.stop_gradient(start), velocity, tf.zeros(2), successes
     if unrolled:
         for _ in range(steps):
             state = step(*state)
@@ -72,6 +85,10 @@ def evaluate_with_gradient(
     """The network's outputs, their losses and the `input_gradient`, all from one pass."""
     outputs, losses, gradient = _differentiate(network, loss, candidates)
     return outputs, losses, without_nan(gradient)
+
+
+def _first(outputs: Any) -> tf.Tensor:
+    return tf.nest.flatten(outputs)[0]
 
 
 def _differentiate(

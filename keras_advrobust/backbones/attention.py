@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.backbones.attention_ops import dense
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
+from keras_advrobust.layers.fused import pointwise_conv
 
 Assignments = Iterator[tuple[keras.Variable, np.ndarray]]
 """Variables, each with the value that a checkpoint holds for it."""
@@ -33,7 +33,7 @@ class Linear(keras.layers.Layer):
         self.built = True
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        return dense(x, self.kernel, self.bias)
+        return pointwise_conv(x, self.kernel, self.bias)
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
         weight = checkpoint.tensor(f"{prefix}.weight")

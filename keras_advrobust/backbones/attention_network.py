@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.backbones.attention import Assignments, Linear, SelfAttention, small_normal
-from keras_advrobust.backbones.attention_ops import dense
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers.fused import pointwise_conv
 from keras_advrobust.layers.nesting import all_layers
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -142,7 +142,7 @@ class PatchProjection(keras.layers.Layer):
         rows, columns, line = height // self.size, width // self.size, self.size * channels
         patches = tf.transpose(tf.reshape(x, [-1, self.size, columns, line]), [0, 2, 1, 3])
         patches = tf.reshape(patches, [-1, rows, columns, self.size * line])
-        return dense(patches, tf.reshape(self.kernel, [self.size * line, -1]), self.bias)
+        return pointwise_conv(patches, tf.reshape(self.kernel, [self.size * line, -1]), self.bias)
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
         yield self.kernel, conv_kernel(checkpoint, prefix)

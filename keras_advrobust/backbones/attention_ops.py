@@ -13,15 +13,6 @@ import tensorflow as tf
 from keras_advrobust.layers import fused
 
 
-def dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
-    """Maps [..., C] by a kernel [C, O] in one matrix product, which can absorb the bias."""
-    inputs, outputs = kernel.shape
-    product = tf.matmul(tf.reshape(x, [-1, inputs]), tf.cast(kernel, x.dtype))
-    if bias is not None:
-        product = tf.nn.bias_add(product, tf.cast(bias, x.dtype))
-    return tf.reshape(product, [*keras.ops.shape(x)[:-1], outputs])
-
-
 def gelu(x: tf.Tensor) -> tf.Tensor:
     """The exact GELU, not the tanh approximation."""
     if not fused.is_enabled():

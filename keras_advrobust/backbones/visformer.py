@@ -23,11 +23,12 @@ from keras_advrobust.backbones.attention_network import (
     conv_kernel,
     resample_positions,
 )
-from keras_advrobust.backbones.attention_ops import dense, gelu, grouped_conv
+from keras_advrobust.backbones.attention_ops import gelu, grouped_conv
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import recomputed
 from keras_advrobust.layers.conv import built_norm
+from keras_advrobust.layers.fused import pointwise_conv
 
 GROUPS = 8
 STRIDE = 32
@@ -92,7 +93,7 @@ class ConvolutionBlock(keras.layers.Layer):
             # At this resolution the kernel is far smaller than the input, so it takes the norm.
             scale, shift = self.norm.scale_and_shift()
             kernel = scale[:, None] * tf.cast(self.expand.kernel, scale.dtype)
-            hidden = dense(x, kernel, self.expand(shift))
+            hidden = pointwise_conv(x, kernel, self.expand(shift))
         return x + self.project(gelu(grouped_conv(gelu(hidden), self.kernel)))
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:

@@ -1,7 +1,8 @@
 """CT classification, as the training loop sees it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from keras_advrobust.backbones.attention_network import AttentionNetwork
 from keras_advrobust.backbones.deit import DeiT
 from keras_advrobust.backbones.visformer import Visformer
 from keras_advrobust.classification import scoring
-from keras_advrobust.classification.cap import CAP
+from keras_advrobust.classification.augmentations import Augmentation
 from keras_advrobust.classification.curriculum import Curriculum
 from keras_advrobust.classification.data.datasets import load_training_data
 from keras_advrobust.classification.data.loading import load_input
@@ -22,9 +23,10 @@ from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
 from keras_advrobust.input_keys import key_of_path
-from keras_advrobust.interfaces import InputContext, Metrics
+from keras_advrobust.interfaces import InputContext, Metrics, Stage
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_data
+from keras_advrobust.step import TrainingStep
 from keras_advrobust.terminal import log
 
 _PICTURES = 4
@@ -42,7 +44,8 @@ class ClassificationTask:
         backbone_weights: A timm name or folder. None trains from scratch.
         init_from: A run folder whose network is used in place of those two.
         epsilon: The budget of every stage and of validation, in 8-bit levels.
-        make_cap: Builds the last stage.
+        augmentation: Of the last stage's training slices.
+        helper_from: A run folder whose network is HAT's helper, in place of the clean stage's.
         flip: Mirror training slices at random, across and down.
         validation_slices: Validation takes a fixed part of this size from a larger set.
     """
@@ -63,7 +66,8 @@ class ClassificationTask:
         init_from: str | Path | None = None,
         epsilon: float = 8.0,
         curriculum: Curriculum | None = None,
-        make_cap: Callable[..., CAP] = CAP,
+        augmentation: Augmentation | None = None,
+        helper_from: str | Path | None = None,
         flip: bool = True,
         validation_slices: int = 2000,
         seed: int = 0,
@@ -83,30 +87,42 @@ class ClassificationTask:
             f"{len(loaded.train)} training slices, {len(loaded.val)} for validation and "
             f"{len(loaded.test)} kept for testing. Classes: {', '.join(loaded.class_names)}."
         )
-        self.flip = flip
+        self.flip, self.augmentation = flip, augmentation
         self.training_set = loaded.train
         self.validation_set = loaded.val.at_most(validation_slices)
         self.training_size = len(loaded.train)
         names, size = loaded.class_names, loaded.preprocessing.size
         trained_on = set(map(key_of_path, {sample.path for sample in loaded.train.samples}))
         if init_from:
-            run = RunFolder(init_from)
-            source = SliceClassifier.from_metadata(*run.load_model(task="classification"))
-            network = _with_classes(source, names, size)
+            source = _load(init_from, size)
+            network = _with_classes(source, names)
             trained_on |= source.trained_on
         elif backbone_weights:
             network = network_class.from_timm(backbone_weights, len(names), size)
         else:
             network = network_class(len(names), size)
+        helper = None
+        if helper_from:
+            source = _load(helper_from, size)
+            if list(source.class_names) != list(names):
+                raise UserError(f"The helper in {helper_from} has other classes than the data.")
+            helper = source.network
+            trained_on |= source.trained_on
         self.predictor = SliceClassifier(
             network, names, loaded.preprocessing, epsilon, rename_classes, trained_on
         )
-        self.stages = (curriculum or Curriculum()).stages(network, epsilon, seed, make_cap)
+        curriculum = curriculum or Curriculum()
+        *warm_up, last = curriculum.stages(network, epsilon, seed, self.training_size, helper)
+        self._warm_up_steps: dict[str, int] = {}
+        self.stages = [*map(self._noting_length, warm_up), last]
 
     def batches(
         self, batch_size: int, seed: int, first_step: int, context: InputContext | None = None
     ) -> tf.data.Dataset:
-        return training_batches(self.training_set, batch_size, seed, first_step, self.flip, context)
+        augmented = self.augmentation, sum(self._warm_up_steps.values())
+        return training_batches(
+            self.training_set, batch_size, seed, first_step, self.flip, context, *augmented
+        )
 
     @contextlib.contextmanager
     def naming_unreadable_inputs(self) -> Iterator[None]:
@@ -145,13 +161,25 @@ class ClassificationTask:
         images, _ = next(scoring.chunks(self.validation_set.at_most(_PICTURES)))
         tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
 
+    def _noting_length(self, stage: Stage) -> Stage:
+        """The loop decides a stage's length, and tells it only to `make_model`."""
 
-def _with_classes(
-    source: SliceClassifier, class_names: Sequence[str], size: tuple[int, int]
-) -> AttentionNetwork:
+        def make_model(steps: int) -> TrainingStep:
+            self._warm_up_steps[stage.name] = steps
+            return stage.make_model(steps)
+
+        return dataclasses.replace(stage, make_model=make_model)
+
+
+def _load(folder: str | Path, size: tuple[int, int]) -> SliceClassifier:
+    source = SliceClassifier.from_metadata(*RunFolder(folder).load_model(task="classification"))
+    if source.network.image_size != size:
+        raise UserError(f"The model in {folder} needs IMAGE_SIZE = {source.network.image_size}.")
+    return source
+
+
+def _with_classes(source: SliceClassifier, class_names: Sequence[str]) -> AttentionNetwork:
     old = source.network
-    if old.image_size != size:
-        raise UserError(f"The model in INIT_FROM needs IMAGE_SIZE = {old.image_size}.")
     if list(source.class_names) == list(class_names):
         return old
     network = type(old).from_config(old.get_config() | {"num_classes": len(class_names)})

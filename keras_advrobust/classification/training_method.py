@@ -1,7 +1,7 @@
 """The training step that every classification method shares."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -9,34 +9,46 @@ import tensorflow as tf
 from keras_advrobust import distributed
 from keras_advrobust.attacks.lost_gradients import with_lifted_gradient
 from keras_advrobust.classification.distances import cross_entropy
+from keras_advrobust.classification.network_outputs import class_scores, inspect_outputs
 from keras_advrobust.classification.top_class_share import TopClassShare
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.precision import uses_float16
 from keras_advrobust.step import Gradients, Logs, TrainingStep
+
+_SMALLEST_PROBABILITY = 1e-30  # its reciprocal, the logarithm's gradient, leaves room to scale
 
 
 class Samples(NamedTuple):
     images: tf.Tensor  # float32 [B, H, W, C] in [0, 1]
     targets: tf.Tensor  # class probabilities [B, classes]
     seeds: tf.Tensor  # [B, 2], for `layers.draws`
+    extra: Any = ()  # a nest of [B, ...] that a method carries along
+
+    @property
+    def labels(self) -> tf.Tensor:
+        """The likeliest classes, int32 [B]."""
+        return tf.argmax(self.targets, -1, tf.int32)
 
 
 class TrainingMethod(TrainingStep):
-    """Trains a classifier on images and integer labels. A method defines `sample_losses`.
+    """Trains a classifier on batches of (images, labels). A method defines `sample_losses`.
+
+    Labels are class numbers [B] or probabilities [B, classes], bare or under a dict's "labels".
 
     `train_step` reports running means since `reset_metrics`: the `loss`, and the `accuracy` and
     `top_class_share` of the logits that `sample_losses` returns.
 
     Args:
-        network: Maps float32 images [B, H, W, C] in [0, 1] to logits [B, classes], and has an
-            `output_shape`. It is trained in place, and is the model to save.
+        network: Maps float32 images [B, H, W, C] in [0, 1] to logits [B, classes], or to their
+            softmax. It must be built. It is trained in place, and is the model to save.
     """
+
+    title: ClassVar[str] = "custom"  # names its stage of a run
+    run_arguments: ClassVar[tuple[str, ...]] = ()  # the arguments that a `Curriculum` fills in
 
     def __init__(self, network: keras.Model, **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
-        self.num_classes = network.output_shape[-1]
-        if self.num_classes < 2:
-            raise UserError(f"{network.name} has one output. Give it one logit for each class.")
+        self.num_classes, self._gives_probabilities = inspect_outputs(network)
         means = [keras.metrics.Mean(name=name) for name in ("loss", "accuracy")]
         self.trackers = [*means, TopClassShare(self.num_classes)]
 
@@ -53,23 +65,28 @@ class TrainingMethod(TrainingStep):
 
     def call(self, images: tf.Tensor, training: bool | None = False) -> tf.Tensor:
         """The network's logits, as float32."""
-        return tf.cast(self.network(images, training=training), tf.float32)
+        scores = class_scores(self.network, images, training)
+        return tf.math.log(scores + _SMALLEST_PROBABILITY) if self._gives_probabilities else scores
 
     def attack_logits(self, candidates: tf.Tensor) -> tf.Tensor:
         """Logits in inference mode, for an attack that follows only their gradient's sign."""
         logits = self(candidates, training=False)
         return with_lifted_gradient(logits) if uses_float16(self.network) else logits
 
-    def compute_gradients(self, data: tuple[tf.Tensor, tf.Tensor]) -> tuple[Gradients, Logs]:
-        images, targets = self._unpack(data)
-        samples = Samples(images, targets, self.sample_seeds(images))
-        size = global_size(images)
-        with self.perturbed_weights(samples):
-            return self.sum_over_batch(self._loss_gradients, samples, size)
+    def unpack(self, data: Any) -> Samples:
+        """Checks this replica's batch, and adds what the present step needs to train on it."""
+        images, targets = self._checked(data)
+        return Samples(images, targets, self.sample_seeds(images))
 
-    def test_step(self, data: tuple[tf.Tensor, tf.Tensor]) -> dict[str, tf.Tensor]:
+    def compute_gradients(self, data: Any) -> tuple[Gradients, Logs]:
+        samples = self.unpack(data)
+        size = global_size(samples.images)
+        with self.perturbed_weights(samples):
+            return self.sum_over_batch(self.loss_gradients, samples, size)
+
+    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         """Scores unattacked images, with cross-entropy as the loss."""
-        images, targets = self._unpack(data)
+        images, targets = self._checked(data)
         logits = self(images)
         losses = cross_entropy(targets, logits)
         return self.track(distributed.total(_logs(losses, logits, targets, global_size(images))))
@@ -80,7 +97,8 @@ class TrainingMethod(TrainingStep):
             return 1.0
         return tf.minimum(tf.cast(self.steps_taken() + 1, tf.float32) / steps, 1.0)
 
-    def _loss_gradients(self, samples: Samples, size: tf.Tensor) -> tuple[Gradients, Logs]:
+    def loss_gradients(self, samples: Samples, size: tf.Tensor) -> tuple[Gradients, Logs]:
+        """A micro-batch's share of the gradients and figures of a batch of `size`."""
         weights = [weight.value for weight in self.trainable_weights]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
@@ -90,27 +108,33 @@ class TrainingMethod(TrainingStep):
         dense = [tf.convert_to_tensor(gradient) for gradient in gradients]
         return dense, _logs(losses, logits, samples.targets, size)
 
-    def _unpack(self, data: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        images, labels = map(tf.convert_to_tensor, data)
+    def _checked(self, data: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        if len(data) != 2:
+            raise UserError("Give batches of (images, labels), with no sample or class weights.")
+        labels = data[1]["labels"] if isinstance(data[1], dict) else data[1]
+        images, labels = tf.convert_to_tensor(data[0]), tf.convert_to_tensor(labels)
         if not images.dtype.is_floating:
             raise UserError(
                 f"The images are {images.dtype.name}. Convert them to float32 in [0, 1]: "
                 "divide 8-bit pixels by 255."
             )
-        if labels.shape.rank != 1 or not labels.dtype.is_integer:
+        if labels.shape[1:] == [self.num_classes]:
+            targets = tf.cast(labels, tf.float32)
+        elif labels.shape.rank == 1 and labels.dtype.is_integer:
+            targets = tf.one_hot(tf.cast(labels, tf.int32), self.num_classes)
+        else:
             raise UserError(
                 f"The labels are {labels.dtype.name} of shape {labels.shape}. "
-                "Give one integer class index for each image."
+                f"Give each image one integer class index, or {self.num_classes} probabilities."
             )
         images = tf.cast(images, tf.float32)
-        targets = tf.one_hot(tf.cast(labels, tf.int32), self.num_classes)
         tf.debugging.Assert(
             tf.reduce_max(tf.abs(images - 0.5)) < 0.501,  # leaves room for a resize's rounding
             ["Scale the images to [0, 1]: the network normalises them itself."],
         )
         tf.debugging.Assert(
-            tf.reduce_all(tf.reduce_sum(targets, axis=-1) > 0),
-            [f"Number the labels from 0 to {self.num_classes - 1}, as the network's outputs are."],
+            tf.reduce_all(tf.abs(tf.reduce_sum(targets, axis=-1) - 1) < 0.01),
+            [f"Number the labels from 0 to {self.num_classes - 1}, or make each row add up to 1."],
         )
         return images, targets
 

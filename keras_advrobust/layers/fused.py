@@ -69,10 +69,13 @@ def swish_and_mean(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return _with_spatial_mean(_swish(x))
 
 
-def pointwise_conv(x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """A 1×1 convolution of [..., C] with weights [1, 1, C, O], as a matrix product."""
-    inputs, outputs = weights.shape[2:]
-    product = tf.matmul(tf.reshape(x, [-1, inputs]), tf.reshape(weights, [inputs, outputs]))
+def pointwise_conv(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
+    """Maps [..., C] by weights [C, O] or [1, 1, C, O] in one matrix product, bias included."""
+    inputs, outputs = weights.shape[-2:]
+    matrix = tf.cast(tf.reshape(weights, [inputs, outputs]), x.dtype)
+    product = tf.matmul(tf.reshape(x, [-1, inputs]), matrix)
+    if bias is not None:
+        product = tf.nn.bias_add(product, tf.cast(bias, x.dtype))
     return tf.reshape(product, [*keras.ops.shape(x)[:-1], outputs])
 
 

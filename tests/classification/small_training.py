@@ -6,7 +6,6 @@ import tensorflow as tf
 
 from keras_advrobust.backbones.deit import DeiT
 from keras_advrobust.backbones.visformer import Visformer
-from keras_advrobust.classification.training_method import Samples
 
 
 def small_deit():
@@ -36,7 +35,7 @@ def batch_for(network):
 
 def samples_of(method, images, labels):
     """What a compiled `method` would make of the batch at its present step."""
-    return Samples(images, tf.one_hot(labels, method.num_classes), method.sample_seeds(images))
+    return method.unpack((images, labels))
 
 
 class GradientRecorder(keras.optimizers.SGD):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.classification.baselines import CleanTraining, FastAdversarialTraining
+from keras_advrobust.classification import CleanTraining, FastAdversarialTraining
 from keras_advrobust.errors import UserError
 from tests.classification.small_training import batch_for, compiled_step, relative_error, samples_of
 
@@ -90,7 +90,7 @@ def test_wrong_input_names_the_cure():
     with pytest.raises(UserError, match="by 255"):
         method.train_step((tf.cast(images, tf.uint8), labels))
     with pytest.raises(UserError, match="integer class index"):
-        method.train_step((images, tf.one_hot(labels, 3)))
+        method.train_step((images, tf.one_hot(labels, 4)))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"Scale the images to \[0, 1\]"):
         step((images * 255, labels))
     with pytest.raises(tf.errors.InvalidArgumentError, match="from 0 to 2"):

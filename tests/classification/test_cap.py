@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.classification.cap import CAP
+from keras_advrobust.classification import CAP
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import draws
 from tests.classification.slow_cap import copy_of, slow_step, surrogate_loss

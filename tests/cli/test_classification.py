@@ -26,7 +26,7 @@ def index(tmp_path_factory):
 
 
 def train_command(folder, data, *params):
-    params = "DeiT.depth=1", "CAP.attack_steps=2", "train.evaluations=1", *params
+    params = "DeiT.depth=1", "ATTACK_STEPS=2", "train.evaluations=1", *params
     flags = [f"--gin_params={param}" for param in params]
     return ["train", "--gin_file=demo_cap.gin", f"--data={data}", f"--model_dir={folder}", *flags]
 
@@ -198,7 +198,7 @@ def test_flags_of_the_other_task_are_refused(run, trained, shapes, error_of, tmp
 @pytest.mark.parametrize(
     ("overlay", "expected"),
     [
-        ("baselines/trades", (False, False, "kl", "kl")),
+        ("ablations/trades_kl_kl", (False, False, "kl", "kl")),
         ("ablations/trades_se_se", (False, False, "se", "se")),
         ("ablations/trades_kl_se", (False, False, "kl", "se")),
         ("ablations/trades_se_kl", (False, False, "se", "kl")),

@@ -119,7 +119,7 @@ def test_cap_s_noise_keeps_its_effect_when_the_kernels_are_rounded_to_bfloat16()
         for values in before, noisy:
             for kernel, value in zip(method.noisy_kernels, values, strict=True):
                 kernel.assign(tf.cast(tf.cast(value, dtype), tf.float32))
-            losses.append(np.mean(method.surrogate_losses(images, samples.targets)))
+            losses.append(np.mean(method.surrogate_losses(samples)))
         return losses[1] - losses[0]
 
     assert rise(tf.float32) > 0

@@ -1,9 +1,10 @@
-"""Batches of (float32 images [batch, height, width, 3] in [0, 1], int32 labels [batch])."""
+"""Batches of float32 images [batch, height, width, 3] in [0, 1], with their labels."""
 
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from keras_advrobust.classification.augmentations import Augmentation, Example
 from keras_advrobust.classification.data.slice_set import SliceSet
 from keras_advrobust.distributed import worker_share
 
@@ -17,33 +18,63 @@ def training_batches(
     first_step: int = 0,
     flip: bool = True,
     context: tf.distribute.InputContext | None = None,
+    augmentation: Augmentation | None = None,
+    augment_from_step: int = 0,
 ) -> tf.data.Dataset:
-    """Endless full batches. Order and flips depend only on the seed, the epoch and the sample."""
-    first_epoch, already_seen = divmod(first_step * batch_size, len(slices))
+    """Endless full batches of images and {"labels": probabilities [batch, classes], "indices"}.
+
+    The indices are places in `slices.samples`. Every draw depends only on the seed and on the
+    sample's place in the stream, however a batch is shared out.
+    """
+    first_position = first_step * batch_size
+    first_epoch, already_seen = divmod(first_position, len(slices))
+    first_augmented = augment_from_step * batch_size
     load = _loader(slices)
 
     def plan(epoch: tf.Tensor) -> tf.data.Dataset:
         key = tf.stack([tf.constant(seed, tf.int64), epoch])
         draws = tf.random.stateless_uniform([len(slices), 3], key, dtype=tf.float64, alg="philox")
         order = tf.argsort(draws[:, 0], stable=True)
-        flips = (tf.gather(draws[:, 1:], order) < 0.5) & flip
-        return tf.data.Dataset.from_tensor_slices((order, flips))
+        return tf.data.Dataset.from_tensor_slices((order, tf.gather(draws[:, 1:], order)))
 
-    def load_flipped(index: tf.Tensor, flips: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def load_flipped(index: tf.Tensor, draws: tf.Tensor) -> Example:
         image, label = load(index)
-        return tf.ensure_shape(tf.reverse(image, tf.where(flips)[:, 0]), image.shape), label
+        flipped = tf.reverse(image, tf.where((draws < 0.5) & flip)[:, 0])
+        target = tf.one_hot(label, len(slices.class_names))
+        return Example(tf.ensure_shape(flipped, image.shape), target)
+
+    def augment(augmentation: Augmentation, example: Example, position: tf.Tensor) -> Example:
+        key = tf.stack([tf.constant(~seed, tf.int64), position])  # never one of `plan`'s
+        for_partner, for_flips, for_augmentation = tf.unstack(tf.random.split(key, 3))
+
+        def partner() -> Example:
+            index = tf.random.stateless_uniform([], for_partner, 0, len(slices), tf.int32)
+            return load_flipped(index, tf.random.stateless_uniform([2], for_flips))
+
+        return tf.cond(
+            position >= first_augmented,
+            lambda: augmentation(example, partner, for_augmentation),
+            lambda: example,
+        )
+
+    def prepare(position: tf.Tensor, planned: tuple[tf.Tensor, tf.Tensor]) -> tuple:
+        example = load_flipped(*planned)
+        if augmentation is not None:
+            example = augment(augmentation, example, position)
+        return example.image, {"labels": example.target, "indices": planned[0]}
 
     samples = tf.data.Dataset.counter(first_epoch).flat_map(plan).skip(already_seen)
+    samples = tf.data.Dataset.zip(tf.data.Dataset.counter(first_position), samples)
     samples, batch_size = worker_share(samples, batch_size, context)
     return (
-        samples.map(load_flipped, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        samples.map(prepare, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
         .batch(batch_size, drop_remainder=True)
         .prefetch(2)
     )
 
 
 def evaluation_batches(slices: SliceSet, batch_size: int) -> tf.data.Dataset:
-    """Each slice once, in the order of `slices.samples`. The last batch may be smaller."""
+    """Each slice once, in order, with int32 labels [batch]. The last batch may be smaller."""
     return (
         tf.data.Dataset.range(len(slices))
         .map(_loader(slices), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)

@@ -1,0 +1,1 @@
+"""The training methods: CAP, and those that its paper compares it with."""

@@ -1,0 +1,81 @@
+"""Adversarial weight perturbation (Wu, Xia and Wang, 2020)."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
+from keras_advrobust.classification.network_outputs import require_built
+from keras_advrobust.classification.training_method import Samples, global_size
+from keras_advrobust.distributed import replicas
+from keras_advrobust.errors import UserError
+from keras_advrobust.step import Gradients, Logs
+
+_ATTACKED = "attacked"
+
+
+class AWP(WeightNoiseMethod):
+    """TRADES-AWP: after the attack, noise that raises the loss goes on every kernel.
+
+    Its arguments are those of `WeightNoiseMethod`.
+    """
+
+    title = "AWP"
+
+    def __init__(
+        self,
+        network: keras.Model,
+        *,
+        beta: float = 6.0,
+        inner_distance: str = "kl",
+        gamma: float = 0.005,
+        **kwargs: Any,
+    ) -> None:
+        require_built(network)
+        groups = [[weight] for weight in network.trainable_weights if "kernel" in weight.name]
+        if not groups:
+            raise UserError(f"{network.name} has no trainable weight named kernel for AWP's noise.")
+        super().__init__(
+            network, groups, beta=beta, inner_distance=inner_distance, gamma=gamma, **kwargs
+        )
+
+    def compute_gradients(self, data: Any) -> tuple[Gradients, Logs]:
+        # Both passes need the same attacked images. The first can only return a sum, so each of
+        # its micro-batches writes them into their rows of an empty global batch.
+        samples = self.unpack(data)
+        size = global_size(samples.images)
+        rows, empty = _place_in_global_batch(samples.images)
+        directions, first_logs = self.sum_over_batch(
+            self._attack_and_find_noise, samples._replace(extra=rows), size, empty
+        )
+        samples = samples._replace(extra=tf.gather(first_logs.pop(_ATTACKED), rows))
+        with self.noise(directions):
+            gradients, logs = self.sum_over_batch(self.loss_gradients, samples, size)
+        return gradients, logs | first_logs
+
+    def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
+        clean = self(samples.images, training=True)
+        return self.outer_losses(samples, clean, adversarial=samples.extra), clean
+
+    def _attack_and_find_noise(
+        self, samples: Samples, size: tf.Tensor, empty: tf.Tensor
+    ) -> tuple[Gradients, Logs]:
+        adversarial = self.attack(samples)
+        directions = self.noise_directions(
+            lambda: self.outer_losses(samples, self(samples.images, training=True), adversarial),
+            size,
+        )
+        placed = tf.tensor_scatter_nd_update(empty, samples.extra[:, None], adversarial)
+        return directions, {_ATTACKED: placed}
+
+
+def _place_in_global_batch(images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The rows [B] of this replica's images, and a global batch of zeros."""
+    count, *shape = keras.ops.shape(images)
+    if not isinstance(count, int):  # a last batch of `fit` may be shared out unevenly
+        room = tf.cast(tf.reduce_max(replicas.stacked(tf.cast(count, tf.float32))), tf.int32)
+    else:
+        room = count
+    rows = replicas.first_sample(room) + tf.range(count)
+    return rows, tf.zeros([room * replicas.replica_count(), *shape])

@@ -1,0 +1,96 @@
+"""Contour Attention Preserving training (Xiang et al., 2023)."""
+
+import contextlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust.classification.distances import cross_entropy, kl_between
+from keras_advrobust.classification.guided_filter import self_guided_filter
+from keras_advrobust.classification.methods.attention_kernels import Kernels, kernel_groups
+from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
+from keras_advrobust.classification.training_method import Samples, global_size
+from keras_advrobust.step import Gradients, Logs
+
+
+class CAP(WeightNoiseMethod):
+    """Adversarial training under noise on the attention kernels. The defaults are the paper's.
+
+    Args:
+        network: As for `TRADES`, whose other arguments it takes too.
+        kernels: The weights that get noise. Those in an inner list share one norm. None finds the
+            kernels of DeiT, Visformer and every `keras.layers.MultiHeadAttention`.
+        use_filter: Whether the filtered image softens the label and enters the surrogate loss.
+        filter_radius: 2 makes windows of 5×5.
+        filter_temperature: The variance, on the [0, 1] scale, that tells texture from contour.
+        label_softening: The share of the label that is the filtered image's prediction.
+        use_noise: Whether the attention kernels are perturbed.
+        gamma: The noise's norm as a share of its kernel's.
+        surrogate_beta: Weight of the surrogate loss's KL term. None means `beta`.
+        noise_warmup_steps: How many training steps go without noise.
+    """
+
+    title = "CAP"
+
+    def __init__(
+        self,
+        network: keras.Model,
+        *,
+        kernels: Kernels | None = None,
+        inner_distance: str = "kl",
+        outer_distance: str = "se",
+        beta: float = 3.0,
+        use_filter: bool = True,
+        filter_radius: int = 2,
+        filter_temperature: float = 0.003,
+        label_softening: float = 0.03,
+        use_noise: bool = True,
+        gamma: float = 1e-4,
+        surrogate_beta: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            network,
+            kernel_groups(network, kernels) if use_noise else [],
+            inner_distance=inner_distance,
+            outer_distance=outer_distance,
+            beta=beta,
+            gamma=gamma,
+            **kwargs,
+        )
+        self.use_filter, self.label_softening = use_filter, label_softening
+        self.filter_radius, self.filter_temperature = filter_radius, filter_temperature
+        self.use_noise = use_noise
+        self.surrogate_beta = beta if surrogate_beta is None else surrogate_beta
+
+    def unpack(self, data: Any) -> Samples:
+        """The samples' `extra` is the filtered images."""
+        samples = super().unpack(data)
+        if not self.use_filter:
+            return samples
+        filtered = self_guided_filter(samples.images, self.filter_radius, self.filter_temperature)
+        return samples._replace(extra=filtered)
+
+    def perturbed_weights(self, samples: Samples) -> contextlib.AbstractContextManager[None]:
+        if not self.use_noise:
+            return contextlib.nullcontext()
+        size = global_size(samples.images)
+        return self.noise(self.sum_over_batch(self._surrogate_gradients, samples, size)[0])
+
+    def surrogate_losses(self, samples: Samples) -> tf.Tensor:
+        """The losses [B] that the noise raises (the paper's equation 3)."""
+        logits = self(samples.images, training=True)
+        losses = cross_entropy(samples.targets, logits)
+        if not self.use_filter:
+            return losses
+        return losses - self.surrogate_beta * kl_between(logits, self(samples.extra, training=True))
+
+    def training_targets(self, samples: Samples) -> tf.Tensor:
+        if not self.use_filter:
+            return samples.targets
+        predicted = tf.nn.softmax(self(samples.extra, training=True))
+        return samples.targets + self.label_softening * (predicted - samples.targets)
+
+    def _surrogate_gradients(self, samples: Samples, size: tf.Tensor) -> tuple[Gradients, Logs]:
+        return self.noise_directions(lambda: self.surrogate_losses(samples), size), {}

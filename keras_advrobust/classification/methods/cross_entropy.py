@@ -1,0 +1,130 @@
+"""The methods that descend one cross-entropy: plain training, FAST, AT and AVmixup."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust.attacks.ascent import ascend
+from keras_advrobust.attacks.signed_gradient import LEVEL
+from keras_advrobust.classification.distances import cross_entropy
+from keras_advrobust.classification.methods.multi_step import MultiStepMethod, uniform_start
+from keras_advrobust.classification.training_method import Samples, TrainingMethod
+from keras_advrobust.layers import draws
+
+
+class CleanTraining(TrainingMethod):
+    """Cross-entropy on the images as they are."""
+
+    title = "plain"
+
+    def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
+        logits = self(samples.images, training=True)
+        return cross_entropy(samples.targets, logits), logits
+
+
+class FastAdversarialTraining(CleanTraining):
+    """FAST (Wong, Rice and Kolter, 2020): cross-entropy after one signed step from a random start.
+
+    The metrics are those of the attacked images.
+
+    Args:
+        network: As for `TrainingMethod`.
+        epsilon: The budget, in 8-bit levels.
+        relative_step_size: The attack's step, as a multiple of the current budget.
+        epsilon_ramp_steps: The budget rises evenly to `epsilon` over this many training steps.
+    """
+
+    title = "FAST"
+    run_arguments = ("epsilon",)
+
+    def __init__(
+        self,
+        network: keras.Model,
+        *,
+        epsilon: float = 8.0,
+        relative_step_size: float = 1.25,
+        epsilon_ramp_steps: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        self.epsilon = epsilon
+        self.relative_step_size = relative_step_size
+        self.epsilon_ramp_steps = epsilon_ramp_steps
+
+    def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
+        with tape.stop_recording():
+            adversarial = self.attack(samples)
+        return super().sample_losses(samples._replace(images=adversarial), tape)
+
+    def attack(self, samples: Samples) -> tf.Tensor:
+        radius = self.epsilon * LEVEL * self.ramp(self.epsilon_ramp_steps)
+        return ascend(
+            lambda candidates: cross_entropy(samples.targets, self.attack_logits(candidates)),
+            samples.images,
+            uniform_start(samples, radius),
+            radius=radius,
+            step_size=self.relative_step_size * radius,
+            steps=1,
+        )
+
+
+class AdversarialTraining(MultiStepMethod):
+    """AT (Madry et al., 2018): cross-entropy after PGD. The metrics are of the attacked images."""
+
+    title = "AT"
+
+    def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
+        with tape.stop_recording():
+            images, targets = self.training_pairs(samples)
+        logits = self(images, training=True)
+        return cross_entropy(targets, logits), logits
+
+    def training_pairs(self, samples: Samples) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.attack(samples), samples.targets
+
+    def attack(self, samples: Samples) -> tf.Tensor:
+        return self.climb(
+            lambda candidates: cross_entropy(samples.targets, self.attack_logits(candidates)),
+            samples.images,
+            uniform_start(samples, self.radius),
+        )
+
+
+class AVmixup(AdversarialTraining):
+    """AVmixup (Lee, Lee and Yoon, 2020): a random point between the image and a vertex beyond AT's.
+
+    The metrics are those of these points.
+
+    Args:
+        network: As for `MultiStepMethod`, whose other arguments it takes too.
+        vertex_scale: The vertex is this many times as far from the image as the attacked one.
+        clean_confidence: The true class's probability in the label of the image.
+        vertex_confidence: And in that of the vertex. None makes all classes equally likely.
+    """
+
+    title = "AVmixup"
+
+    def __init__(
+        self,
+        network: keras.Model,
+        *,
+        vertex_scale: float = 2.0,
+        clean_confidence: float = 1.0,
+        vertex_confidence: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        self.vertex_scale, self.clean_confidence = vertex_scale, clean_confidence
+        even = 1 / self.num_classes
+        self.vertex_confidence = even if vertex_confidence is None else vertex_confidence
+
+    def training_pairs(self, samples: Samples) -> tuple[tf.Tensor, tf.Tensor]:
+        images, targets = samples.images, samples.targets
+        vertex = images + self.vertex_scale * (self.attack(samples) - images)
+        vertex = tf.clip_by_value(vertex, 0.0, 1.0)
+        share = draws.uniform(draws.stream(samples.seeds, 1), [1])
+        confidence = share * self.clean_confidence + (1 - share) * self.vertex_confidence
+        others = (1 - targets) / (self.num_classes - 1)
+        mixed = vertex + share[:, :, None, None] * (images - vertex)
+        return mixed, confidence * targets + (1 - confidence) * others
