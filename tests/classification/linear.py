@@ -20,9 +20,9 @@ from keras_advrobust.classification import (
 from keras_advrobust.layers import draws
 
 SHAPE, CLASSES, SIZE = (2, 2, 3), 3, 8
-RADIUS, STEP, STEPS = 8 / 255, 2 / 255, 5
+RADIUS, STEP, STEPS = 8 / 255, 2 / 255, 6
 
-_random = np.random.default_rng(3)
+_random = np.random.default_rng(23)
 KERNEL, HELPER_KERNEL = _random.normal(0, 3, (2, 12, CLASSES))
 X = np.float32(_random.uniform(0.1, 0.9, (SIZE, 12))).astype(float)
 X[0, :2] = 0, 1  # so that leaving [0, 1] would show

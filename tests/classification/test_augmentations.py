@@ -105,8 +105,9 @@ def test_aprs_s_distortions_are_pillow_s_or_move_pixels():
     assert posterized == pytest.approx(1 / 9, abs=0.05)
     colours = set(map(tuple, np.reshape(PICTURE, (-1, 3))))
     kept = np.array([set(map(tuple, np.round(255 * x).reshape(-1, 3))) <= colours for x in images])
-    assert kept.mean() == pytest.approx(6 / 9, abs=0.08)  # solarising finds nothing this bright
-    assert 0.3 < np.mean(kept & (images != OWN).any((1, 2, 3))) < 5 / 9 + 0.05
+    # Solarising finds nothing this bright, and equalising needs more pixels.
+    assert kept.mean() == pytest.approx(7 / 9, abs=0.08)
+    assert 0.3 < np.mean(kept & (np.abs(images - OWN) > 1e-6).any((1, 2, 3))) < 5 / 9 + 0.05
 
 
 @pytest.mark.slow

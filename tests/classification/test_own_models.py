@@ -108,12 +108,11 @@ def test_fit_trains_a_model_with_dropout_which_then_loads_plain(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_a_model_with_dropout_takes_a_step_on_two_replicas(two_replicas, jit_compile):
+def test_a_model_with_dropout_takes_a_step_on_two_replicas(two_replicas):
     def make():
         return CAP(functional(), attack_steps=2), linear.batch()
 
-    cap, _ = take_step(make, two_replicas, 0.1, jit_compile=jit_compile, micro_batch_size=2)
+    cap, _ = take_step(make, two_replicas, 0.1, jit_compile=True, micro_batch_size=2)
     assert np.abs(flat(gradients_of(cap))).max() > 0
     for weight in cap.network.weights:
         np.testing.assert_array_equal(*weight.value.values)

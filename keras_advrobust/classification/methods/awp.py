@@ -45,11 +45,12 @@ class AWP(WeightNoiseMethod):
         # its micro-batches writes them into their rows of an empty global batch.
         samples = self.unpack(data)
         size = global_size(samples.images)
-        rows, empty = _place_in_global_batch(samples.images)
+        rows, empty = self._place_in_global_batch(samples.images)
         directions, first_logs = self.sum_over_batch(
             self._attack_and_find_noise, samples._replace(extra=rows), size, empty
         )
-        samples = samples._replace(extra=tf.gather(first_logs.pop(_ATTACKED), rows))
+        attacked = tf.gather(first_logs.pop(_ATTACKED), rows)
+        samples = samples._replace(extra=tf.ensure_shape(attacked, samples.images.shape))
         with self.noise(directions):
             gradients, logs = self.sum_over_batch(self.loss_gradients, samples, size)
         return gradients, logs | first_logs
@@ -69,13 +70,11 @@ class AWP(WeightNoiseMethod):
         placed = tf.tensor_scatter_nd_update(empty, samples.extra[:, None], adversarial)
         return directions, {_ATTACKED: placed}
 
-
-def _place_in_global_batch(images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The rows [B] of this replica's images, and a global batch of zeros."""
-    count, *shape = keras.ops.shape(images)
-    if not isinstance(count, int):  # a last batch of `fit` may be shared out unevenly
-        room = tf.cast(tf.reduce_max(replicas.stacked(tf.cast(count, tf.float32))), tf.int32)
-    else:
-        room = count
-    rows = replicas.first_sample(room) + tf.range(count)
-    return rows, tf.zeros([room * replicas.replica_count(), *shape])
+    def _place_in_global_batch(self, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The rows [B] of this replica's images, and a global batch of zeros."""
+        count, *shape = keras.ops.shape(images)
+        room, is_in_xla = count, tf.__internal__.get_enclosing_xla_context() is not None
+        if self.micro_batch_size is None and not is_in_xla:  # those two need equal, static shares
+            room = tf.cast(tf.reduce_max(replicas.stacked(tf.cast(count, tf.float32))), tf.int32)
+        rows = replicas.first_sample(room) + tf.range(count)
+        return rows, tf.zeros([room * replicas.replica_count(), *shape])
