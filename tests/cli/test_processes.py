@@ -103,7 +103,7 @@ def cap_command(tmp_path_factory):
     data = generate_phantoms(str(tmp_path_factory.mktemp("data") / "phantoms"))
 
     def command(folder, *params):
-        stages = "Curriculum.clean_share=0", "Curriculum.fast_share=0", "CAP.attack_steps=2"
+        stages = "Curriculum.clean_share=0", "Curriculum.fast_share=0", "ATTACK_STEPS=2"
         small = "BATCH_SIZE=8", "ClassificationTask.validation_slices=9"
         flags = [f"--gin_params={param}" for param in (*stages, *small, *params)]
         return [
