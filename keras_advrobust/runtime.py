@@ -19,3 +19,8 @@ def compile_function(function: Callable[..., Any], use_xla: bool) -> Callable[..
             tf.config.optimizer.set_experimental_options(options)
 
     return call
+
+
+def as_one_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that a step calls several times: a pass's graph takes 100 MB and seconds."""
+    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})

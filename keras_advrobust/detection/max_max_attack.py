@@ -1,6 +1,7 @@
 """Det-AdvProp's attack: one candidate for each loss, and the strongest wins."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.layers import norm_mode
 from keras_advrobust.layers.ordering import after
 from keras_advrobust.layers.split_batch_norm import is_synchronized
+from keras_advrobust.runtime import as_one_graph
 from keras_advrobust.settings import require_count
 
 ADVERSARIAL = "adversarial"
@@ -112,13 +114,16 @@ class MaxMaxAttack:
                 unrolled=is_synchronized(network),
             )
 
+        score_of = functools.partial(self.score, network, loss, targets=targets)
+        if not (is_synchronized(network) or tf.executing_eagerly()):
+            score_of = as_one_graph(score_of)
         best, best_score = finish(self.losses[0], after(gradients, gradients[0])), None
         winners = tf.zeros_like(objectives[0], tf.int32)
         for index, name in enumerate(self.losses[1:], start=1):
             if best_score is None:
-                best_score = self.score(network, loss, best, targets)
+                best_score = score_of(best)
             candidate = finish(name, after(best_score, gradients[index]))
-            score = self.score(network, loss, candidate, targets)
+            score = score_of(candidate)
             wins = score > best_score
             best = tf.where(wins[:, None, None, None], candidate, best)
             winners, best_score = tf.where(wins, index, winners), tf.maximum(score, best_score)

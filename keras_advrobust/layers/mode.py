@@ -16,6 +16,15 @@ class NormMode:
     batch_statistics: bool | None = None
     update_statistics: bool = True
     step: tf.Tensor | None = None
+    _decays: dict[float, tf.Tensor] = dataclasses.field(default_factory=dict)
+
+    def decay(self, momentum: float) -> float | tf.Tensor:
+        """The moving statistics' decay at this step, computed once for all layers."""
+        if self.step is None:
+            return momentum
+        if momentum not in self._decays:
+            self._decays[momentum] = ramped_decay(momentum, self.step)
+        return self._decays[momentum]
 
 
 # A context variable is private to its thread, and each replica is traced in a thread of its own.

@@ -106,13 +106,24 @@ class _PerWeightRate(keras.Optimizer):
         super().update_step(gradient, variable, rate)
 
 
-class PerWeightSGD(_PerWeightRate, keras.optimizers.SGD):
+class _FusedSGD(keras.optimizers.SGD):
+    """Keras's update as one operation, which is quicker to trace and passes over memory once."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+        tf.raw_ops.ResourceApplyKerasMomentum(
+            var=variable.handle,
+            accum=self.momentums[self._get_variable_index(variable)].value.handle,
+            lr=rate,
+            grad=gradient,
+            momentum=self.momentum,
+        )
+
+
+class PerWeightSGD(_PerWeightRate, _FusedSGD):
     pass
 
 
 class _FusedAdam(keras.optimizers.Adam):
-    """Keras's update as one operation, which is quicker to trace and passes over memory once."""
-
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
         index, step = self._get_variable_index(variable), tf.cast(self.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(

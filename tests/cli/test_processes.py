@@ -145,7 +145,12 @@ def test_two_workers_get_the_gradients_of_one_device_for_cap(cap_command, tmp_pa
     settings = (
         *ONE_PLAIN_STEP,
         *("ClassificationTask.network_class=@Visformer", *(f"Visformer.{x}" for x in visformer)),
-        *("Curriculum.noise_warmup=0", "CAP.gamma=0.01", "CAP.inner_distance='ce'"),
+        *(
+            "IMAGE_SIZE=64",
+            "Curriculum.noise_warmup=0",
+            "CAP.gamma=0.01",
+            "CAP.inner_distance='ce'",
+        ),
     )
     finish(cap_command(tmp_path / "two", *settings))
     assert main(cap_command(tmp_path / "one", *settings)) == 0
@@ -173,14 +178,14 @@ def test_a_run_killed_again_and_again_ends_as_one_left_alone(train_command, tmp_
 
 
 def test_two_workers_resume_after_one_dies_or_is_told_to_stop(cap_command, tmp_path):
-    settings = "STEPS=200", "train.evaluations=4"
+    settings = "STEPS=45", "train.evaluations=3"
     command = cap_command(tmp_path / "killed", *settings)
     with two_workers(command) as workers:
         wait_for(tmp_path / "killed/history.json", workers)
         workers[1].kill()
         assert workers[0].wait(PATIENCE) == 2
     with two_workers(command) as workers:
-        wait_for(tmp_path / "killed/checkpoints/ckpt-100.index", workers)
+        wait_for(tmp_path / "killed/checkpoints/ckpt-30.index", workers)
         workers[1].terminate()
         assert all(worker.wait(PATIENCE) != 0 for worker in workers)
     finish(command)

@@ -36,9 +36,13 @@ def test_backbone_weights_move_at_their_own_rate(name):
     assert backbone.numpy() == pytest.approx(0.1 * head.numpy())
 
 
-def test_fused_adam_equals_keras_adamw():
-    ours = Optimization("adam", 0.1, decoupled_weight_decay=0.01).build(64, 5, 0)
-    theirs = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.1, 5), 0.01)
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_fused_updates_equal_keras_s(name):
+    ours = Optimization(name, 0.1, decoupled_weight_decay=0.01).build(64, 5, 0)
+    rate = keras.optimizers.schedules.CosineDecay(0.1, 5)
+    theirs = keras.optimizers.SGD(rate, 0.9, weight_decay=0.01)
+    if name == "adam":
+        theirs = keras.optimizers.AdamW(rate, 0.01)
     weights = [keras.Variable([1.0, -2.0]) for _ in range(2)]
     for gradient in tf.random.normal([4, 2]):
         for optimizer, weight in zip((ours, theirs), weights, strict=True):
