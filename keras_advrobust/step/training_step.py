@@ -1,6 +1,5 @@
 """Runs a method's gradients over replicas and micro-batches, and applies them."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -104,11 +103,15 @@ class TrainingStep(keras.Model):
     def train_step(self, data: Any) -> Logs:
         gradients, logs = self.compute_gradients(data)
         self._average_statistics()
-        # The optimizer sums over the replicas again, and divides by the loss scale.
-        factor = self.loss_scale() / distributed.replica_count()
+        # Keras's optimizers sum over the replicas again, and all divide by the loss scale.
+        inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        copies = (
+            1 if getattr(inner, "takes_summed_gradients", False) else distributed.replica_count()
+        )
+        factor = self.loss_scale() / copies
         if self.clip_norm is not None:
             gradients, logs["gradient_norm"] = _clip(gradients, self.clip_norm, factor)
-        elif self._scales_loss or distributed.replica_count() > 1:
+        elif self._scales_loss or copies > 1:
             gradients = [gradient * factor for gradient in gradients]
         self.optimizer.apply(gradients, self.trainable_weights)
         return self.track(logs)
@@ -170,9 +173,9 @@ class TrainingStep(keras.Model):
         """Keeps the replicas' moving statistics equal, so that any one copy can be saved."""
         count, variables = distributed.replica_count(), moving_statistics(self.network)
         if count > 1 and variables and not is_synchronized(self.network):
-            mean = distributed.total(tf.concat(stateless.read(variables), 0)) / count
-            parts = tf.split(mean, [math.prod(variable.shape) for variable in variables])
-            stateless.assign(variables, dict(enumerate(parts)))
+            sums = distributed.total(stateless.read(variables))
+            for variable, summed in zip(variables, sums, strict=True):
+                variable.assign(summed / count)
 
 
 def _clip(gradients: Gradients, limit: float, factor: Any) -> tuple[Gradients, tf.Tensor]:

@@ -1,4 +1,4 @@
-"""The optimizer and its learning-rate schedule."""
+"""The optimizer of a `TrainingStep`, and its learning-rate schedule."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -93,7 +93,11 @@ class _InTurn(schedules.LearningRateSchedule):
 
 
 class _PerWeightRate(keras.Optimizer):
+    takes_summed_gradients = True  # tells TrainingStep, which has summed them already
     _slow_keys: frozenset[object] = frozenset()
+
+    def _all_reduce_sum_gradients(self, gradients_and_weights: list) -> list:
+        return gradients_and_weights
 
     def slow_down(self, weights: Sequence[keras.Variable], factor: float) -> None:
         # `update_step` is given backend variables, which only `_var_key` can match.
