@@ -23,7 +23,7 @@ def first_sample(local_size: int | tf.Tensor) -> int | tf.Tensor:
 
 
 def total(tensors: Nest) -> Nest:
-    """Sums a nest of float32 tensors of known shapes over the replicas, in one exchange.
+    """Sums a nest of float32 tensors over the replicas, in one exchange.
 
     Not allowed in `tf.cond`, a loop or a nested function.
     """
@@ -32,8 +32,8 @@ def total(tensors: Nest) -> Nest:
     parts = [tf.convert_to_tensor(tensor) for tensor in tf.nest.flatten(tensors)]
     joined = tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
     summed = tf.distribute.get_replica_context().all_reduce("SUM", joined)
-    pieces = tf.split(summed, [part.shape.num_elements() for part in parts])
-    shaped = [tf.reshape(piece, part.shape) for piece, part in zip(pieces, parts, strict=True)]
+    pieces = tf.split(summed, [tf.size(part) for part in parts])
+    shaped = [tf.reshape(x, tf.shape(part)) for x, part in zip(pieces, parts, strict=True)]
     return tf.nest.pack_sequence_as(tensors, shaped)
 
 
