@@ -8,7 +8,7 @@ FLIPS = [[False, False], [False, True], [True, True], [True, False]] * 2
 """For orientations 1 to 8, whether rows and columns are reversed. 5 to 8 are transposed first."""
 
 _ORIENTATION_TAG, _SHORT_TYPE = 0x0112, 3
-_EXIF_MARK = b"Exif\0\0"
+EXIF_MARK = b"Exif\0\0"
 _APP1_MARKER = b"\xff\xe1"
 _JPEG_SEARCH_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 16
@@ -16,7 +16,7 @@ _BLOCK_BYTES = 1 << 16
 
 def upright_jpeg(image: tf.Tensor, jpeg: tf.Tensor) -> tf.Tensor:
     """Turns [height, width, channels] as a viewer does, by the file that it was decoded from."""
-    parts = _split(tf.strings.substr(jpeg, 0, _JPEG_SEARCH_BYTES), _EXIF_MARK)
+    parts = _split(tf.strings.substr(jpeg, 0, _JPEG_SEARCH_BYTES), EXIF_MARK)
     # A segment's marker and two bytes of length precede the mark.
     is_segment = tf.strings.substr(b"    " + parts[:-1], -4, 2) == _APP1_MARKER
     return _upright(image, tf.where(is_segment, parts[1:], b""))
@@ -29,8 +29,8 @@ def upright_png(image: tf.Tensor, png: tf.Tensor) -> tf.Tensor:
 
 def upright_webp(image: tf.Tensor, webp: tf.Tensor) -> tf.Tensor:
     chunks = tf.strings.substr(_split(webp, b"EXIF")[1:] + b"    ", 4, _BLOCK_BYTES)
-    is_marked = tf.strings.substr(chunks, 0, len(_EXIF_MARK)) == _EXIF_MARK
-    starts = tf.where(is_marked, len(_EXIF_MARK), 0)
+    is_marked = tf.strings.substr(chunks, 0, len(EXIF_MARK)) == EXIF_MARK
+    starts = tf.where(is_marked, len(EXIF_MARK), 0)
     return _upright(image, tf.strings.substr(chunks, starts, starts + _BLOCK_BYTES))
 
 

@@ -23,7 +23,8 @@ _RARE_BMP = "is a compressed BMP, or one of 1, 4 or 16 bits. Save it as PNG."
 _DARK_PNG = "is a 16-bit PNG with no value above 4095, so it is all but black. Scale it to 8 bits."
 _REFUSALS = TOO_MANY_PIXELS, ANIMATED_WEBP, _RARE_BMP, _DARK_PNG
 
-_SIGNATURES = b"\xff\xd8", b"\x89P", b"BM", b"GI", b"RI"
+JPEG_SIGNATURE = b"\xff\xd8"
+_SIGNATURES = JPEG_SIGNATURE, b"\x89P", b"BM", b"GI", b"RI"
 _HEAD_BYTES = 64
 PNG_DEPTH_BYTE = 24
 

@@ -73,6 +73,20 @@ def test_only_a_real_exif_segment_turns_a_jpeg(picture, assert_read_as):
     assert_read_as(encoded(picture, "jpeg", exif=b"Exif\0\0II*\0\xff\xff"), plain)
 
 
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_have_padding_between_its_segments(picture, progressive, assert_read_as):
+    content = encoded(picture, "jpeg", progressive=progressive)
+    assert_read_as(content.replace(b"\xff\xdb", b"\xff\xff\xff\xdb", 1), as_pillow_shows(content))
+
+
+def test_real_photos_have_the_sizes_that_pillow_gives(shared):
+    paths = sorted((shared / "data/detection").rglob("*.jpg"))
+    assert len(paths) > 600
+    for path in paths:
+        with path.open("rb") as content, Image.open(path) as image:
+            assert read_header(content).stored_size == image.size[::-1]
+
+
 def test_a_bmp_may_be_padded_or_start_at_the_top(picture, assert_read_as):
     content = encoded(picture, "bmp")
     assert_read_as(content + bytes(2), picture)

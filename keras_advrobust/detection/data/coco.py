@@ -1,5 +1,6 @@
 """Reads COCO JSON."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -44,7 +45,7 @@ Entry = TypeVar("Entry", _Image, _Annotation, _Category)
 
 def may_be_coco(path: Path) -> bool:
     """Exports put small files of notes beside the labels."""
-    if path.stat().st_size > _SMALL_BYTES:
+    if not 0 < path.stat().st_size <= _SMALL_BYTES:  # an empty one is a failed export
         return True
     return b'"images"' in path.read_bytes().replace(b"\0", b"").lower()
 
@@ -58,7 +59,7 @@ def read_coco(path: Path, image_folder: Path | None = None) -> DetectionSet:
 
 def _read_labels(path: Path) -> tuple[dict[int, str], list[RawImage]]:
     sections = _sections(path)
-    images: dict[str, RawImage] = {}
+    images: dict[int | str, RawImage] = {}
     for entry in _entries(sections, "images", _Image, path):
         if _plain(entry.id) in images:
             raise UserError(f"Two images in {path} have the id {entry.id}. Ids must be unique.")
@@ -119,9 +120,12 @@ def _entries(
         raise UserError(f"The {name} of {path} do not follow the COCO format: {reason}.") from error
 
 
-def _plain(image_id: int | float | str) -> str:
+def _plain(image_id: int | float | str) -> int | str:
     """One spelling for 7, 7.0 and "7"."""
-    return str(image_id).strip().removesuffix(".0")
+    if isinstance(image_id, int):
+        return image_id
+    text = str(image_id).strip().removesuffix(".0")
+    return int(text) if re.fullmatch(r"0|-?[1-9]\d{0,99}", text) else text
 
 
 def _classes(categories: list[_Category], used: set[int], path: Path) -> dict[int, str]:

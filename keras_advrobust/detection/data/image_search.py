@@ -53,7 +53,7 @@ def locate_images(images: Sequence[RawImage], finder: ImageFinder, origin: objec
             repeated.append(image.name)
         else:
             raise UserError(
-                f"In {origin}, both {written_as[image.name]} and {written} seem to be "
+                f"In {origin}, both {written_as[image.name]!r} and {written!r} seem to be "
                 f"{image.name}. Write each image's name one way, and check that none is missing."
             )
     problems = []

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO, NamedTuple
 
+import msgspec
+
 from keras_advrobust.image_header import ImageHeader, read_header
 from keras_advrobust.input_keys import key_of
 
@@ -18,7 +20,9 @@ LARGEST_FRACTION = 2.0
 _UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\0\x1b\u200b\ufeff]")  # colour codes, padding, zero widths
 
 
-class Label(NamedTuple):
+class Label(msgspec.Struct, gc=False):
+    """A struct, since millions of tuples would keep the garbage collector busy."""
+
     box: Box  # in pixels, unless the image says otherwise
     category: int | str  # a class's id or name
     crowd: bool = False

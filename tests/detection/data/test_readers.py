@@ -88,7 +88,10 @@ def test_crowd_empty_and_overrunning_boxes_are_counted(tmp_path):
         (lambda d: d["categories"][1].update(id=0), "both ant and bee have the id 0"),
         (lambda d: [a["bbox"].__setitem__(0, 500) for a in d["annotations"]], "no area inside"),
         (lambda d: [a.update(bbox=[40, 40, 70, 70]) for a in d["annotations"]], "give a corner"),
-        (lambda d: d["images"][1].update(file_name="old/image 0.jpg"), "both image 0.jpg and old"),
+        (
+            lambda d: d["images"][1].update(file_name="old/image 0.jpg"),
+            "both 'image 0.jpg' and 'old",
+        ),
         (lambda d: d.pop("images"), "not a COCO annotation file"),
     ],
 )
