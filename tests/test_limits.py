@@ -1,14 +1,17 @@
 import io
+import json
 import os
 import struct
 import tarfile
 import zipfile
 
+import keras
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from PIL import Image
 
+import keras_advrobust
 from keras_advrobust import archives, limits
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.classification.data.loading import load_input
@@ -127,3 +130,17 @@ def test_a_checkpoints_archive_is_held_to_its_folder(tmp_path):
         from_google_checkpoint(
             pack(tmp_path / "a.tar", ["../model.index"]), "advprop", (64, 64), EfficientDet
         )
+
+
+def test_code_in_a_model_file_is_refused_and_not_run(tmp_path):
+    layer = keras.layers.Lambda(lambda x, path: (__import__("os").mkdir(path), x)[1])
+    layer.arguments = {"path": str(tmp_path / "ran")}
+    config = keras.saving.serialize_keras_object(layer) | {"build_config": {"input_shape": [1]}}
+    (tmp_path / "run.json").write_text('{"format_version": 1, "task": "detection"}')
+    with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
+        archive.writestr("config.json", json.dumps(config))
+        archive.writestr("keras_advrobust.json", "{}")
+    with pytest.raises(UserError, match="not saved by keras-advrobust") as refusal:
+        keras_advrobust.load(tmp_path)
+    assert "safe_mode" in str(refusal.value.__cause__)
+    assert not (tmp_path / "ran").exists()
