@@ -1,5 +1,6 @@
 """Split BatchNorm, its mode flag, and the convolutions that work with it."""
 
+from keras_advrobust.layers.conversion import convert_to_plain, convert_to_split
 from keras_advrobust.layers.mode import MAIN, norm_mode
 from keras_advrobust.layers.recomputation import recomputed
 from keras_advrobust.layers.split_batch_norm import (
@@ -12,6 +13,8 @@ __all__ = [
     "MAIN",
     "SplitBatchNormalization",
     "add_branch",
+    "convert_to_plain",
+    "convert_to_split",
     "norm_mode",
     "recomputed",
     "split_norms",

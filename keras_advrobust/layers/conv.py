@@ -10,9 +10,9 @@ from keras_advrobust.layers.split_batch_norm import SplitBatchNormalization
 
 
 def built_norm(
-    channels: int, name: str, epsilon: float = 1e-3, momentum: float = 0.99
+    channels: int, name: str, epsilon: float = 1e-3, momentum: float = 0.99, gamma: str = "ones"
 ) -> SplitBatchNormalization:
-    norm = SplitBatchNormalization(momentum, epsilon, name=name)
+    norm = SplitBatchNormalization(momentum, epsilon, gamma_initializer=gamma, name=name)
     norm.build((None, None, None, channels))
     return norm
 
@@ -90,15 +90,23 @@ class Conv(keras.layers.Layer):
 
 
 class ConvNorm(keras.layers.Layer):
-    """A `Conv` followed by its own split BatchNorm."""
+    """A `Conv` followed by its own split BatchNorm, whose initializer of gamma is `gamma`."""
 
     def __init__(
-        self, inputs: int, outputs: int | None, *, name: str, epsilon: float = 1e-3, **conv: Any
+        self,
+        inputs: int,
+        outputs: int | None,
+        *,
+        name: str,
+        epsilon: float = 1e-3,
+        momentum: float = 0.99,
+        gamma: str = "ones",
+        **conv: Any,
     ) -> None:
         super().__init__(name=name, autocast=False)
         with keras.name_scope(name):
             self.conv = Conv(inputs, outputs, name="conv", **conv)
-            self.norm = built_norm(outputs or inputs, "norm", epsilon)
+            self.norm = built_norm(outputs or inputs, "norm", epsilon, momentum, gamma)
         self.built = True
 
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:

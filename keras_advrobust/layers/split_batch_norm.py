@@ -7,32 +7,39 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.distributed import replicas
-from keras_advrobust.errors import UserError
+from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.layers.mode import MAIN, current_mode, ramped_decay
 from keras_advrobust.layers.nesting import all_layers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Branch:
-    """One branch's weights, each of shape [channels]."""
+    """One branch's weights, each of shape [channels]. Gamma or beta may be switched off."""
 
-    gamma: keras.Variable
-    beta: keras.Variable
+    gamma: keras.Variable | None
+    beta: keras.Variable | None
     moving_mean: keras.Variable
     moving_variance: keras.Variable
 
     @property
     def weights(self) -> list[keras.Variable]:
-        return [self.gamma, self.beta, self.moving_mean, self.moving_variance]
+        weights = self.gamma, self.beta, self.moving_mean, self.moving_variance
+        return [weight for weight in weights if weight is not None]
+
+    def scale_and_offset(self) -> tuple[tf.Tensor, tf.Tensor]:
+        shape = self.moving_mean.shape
+        return (
+            tf.ones(shape) if self.gamma is None else self.gamma.value,
+            tf.zeros(shape) if self.beta is None else self.beta.value,
+        )
 
 
 @keras.saving.register_keras_serializable("keras_advrobust")
-class SplitBatchNormalization(keras.layers.Layer):
-    """Normalises the last axis with the branch that `norm_mode` names.
+class SplitBatchNormalization(keras.layers.BatchNormalization):
+    """Normalises with the branch that `norm_mode` names.
 
-    The layer's own weights are the main branch, in `keras.layers.BatchNormalization`'s order.
-    Auxiliary branches belong to whoever adds them (see `add_branch`), so a network that holds
-    this layer is always saved and exported without them.
+    The layer's own weights are the main branch. Auxiliary branches belong to whoever adds them (see
+    `add_branch`), so a network that holds this layer is always saved and exported without them.
 
     Args:
         momentum: Decay of the moving statistics.
@@ -40,6 +47,7 @@ class SplitBatchNormalization(keras.layers.Layer):
         frozen_statistics: Always normalise by the moving statistics and never update them.
             Gamma and beta still train; `trainable=False` freezes those too.
         synchronized: Take batch statistics over all replicas.
+        kwargs: `keras.layers.BatchNormalization`'s other arguments, except for `renorm`.
     """
 
     def __init__(
@@ -50,25 +58,22 @@ class SplitBatchNormalization(keras.layers.Layer):
         synchronized: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        if kwargs.get("renorm"):
+            raise UserError("SplitBatchNormalization does not support renorm.")
+        super().__init__(momentum=momentum, epsilon=epsilon, synchronized=synchronized, **kwargs)
         self.autocast = False  # the output has the input's precision, and statistics are float32
-        self.momentum = momentum
-        self.epsilon = epsilon
         self.frozen_statistics = frozen_statistics
-        self.synchronized = synchronized
         self.branches: dict[str, Branch] = {}
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
-        def weight(name: str, initializer: str, trainable: bool) -> keras.Variable:
-            return self.add_weight(
-                (input_shape[-1],), initializer, name=name, trainable=trainable, autocast=False
-            )
+        super().build(input_shape)
+        self.input_spec = None  # which would fix the rank
+        self.reset_branches()
 
-        self.gamma = weight("gamma", "ones", True)
-        self.beta = weight("beta", "zeros", True)
-        self.moving_mean = weight("moving_mean", "zeros", False)
-        self.moving_variance = weight("moving_variance", "ones", False)
-        self.branches[MAIN] = Branch(self.gamma, self.beta, self.moving_mean, self.moving_variance)
+    def reset_branches(self) -> None:
+        """Leaves only the main branch."""
+        main = Branch(self.gamma, self.beta, self.moving_mean, self.moving_variance)
+        self.branches = {MAIN: main}
 
     def add_branch(self, name: str) -> Branch:
         """Returns the named branch, which starts as a copy of the main one if it is new."""
@@ -76,18 +81,16 @@ class SplitBatchNormalization(keras.layers.Layer):
             raise UserError("Build the model, and load its weights, before adding a branch.")
         if name not in self.branches:
             with keras.name_scope(f"{self.path.replace('/', '_')}_{name}"):
-                copies = [
-                    keras.Variable(v.numpy(), trainable=v.trainable, autocast=False, name=v.name)
-                    for v in self.branches[MAIN].weights
-                ]
-            self.branches[name] = Branch(*copies)
+                weights = self.gamma, self.beta, self.moving_mean, self.moving_variance
+                self.branches[name] = Branch(*(None if w is None else _copy(w) for w in weights))
         return self.branches[name]
 
     @keras.layers.Layer.trainable.setter
     def trainable(self, value: bool) -> None:
         keras.layers.Layer.trainable.fset(self, value)
         for branch in self.branches.values():
-            branch.gamma.trainable = branch.beta.trainable = bool(value)
+            for weight in branch.weights[:-2]:  # all but the statistics
+                weight.trainable = bool(value)
 
     def uses_batch_statistics(self, training: bool | None) -> bool:
         requested = current_mode().batch_statistics
@@ -99,20 +102,22 @@ class SplitBatchNormalization(keras.layers.Layer):
         branch = self._active_branch()
         return self._affine_map(branch, branch.moving_mean, branch.moving_variance)
 
-    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    def call(
+        self, inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        axis = self.axis % inputs.shape.rank
         if not self.uses_batch_statistics(training):
-            return _apply(inputs, *self.scale_and_shift())
+            return _apply(inputs, axis, *self.scale_and_shift())
         branch, mode = self._active_branch(), current_mode()
         is_shared = self.synchronized and replicas.replica_count() > 1
-        if is_shared or inputs.shape.rank != 4:
-            axes = list(range(inputs.shape.rank - 1))
-            mean, variance = tf.nn.moments(tf.cast(inputs, tf.float32), axes)
+        if is_shared or mask is not None or (inputs.shape.rank, axis) != (4, 3):
+            mean, variance = _moments(tf.cast(inputs, tf.float32), axis, mask)
             if is_shared:
                 mean, variance = _over_replicas(mean, variance)
-            outputs = _apply(inputs, *self._affine_map(branch, mean, variance))
+            outputs = _apply(inputs, axis, *self._affine_map(branch, mean, variance))
         else:
             outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-                inputs, branch.gamma.value, branch.beta.value, epsilon=self.epsilon
+                inputs, *branch.scale_and_offset(), epsilon=self.epsilon
             )
             if mode.update_statistics:
                 variance *= _undo_bessel_correction(inputs)
@@ -122,16 +127,8 @@ class SplitBatchNormalization(keras.layers.Layer):
                 moving.assign(value + decay * (moving.value - value))
         return outputs
 
-    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        return input_shape
-
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "momentum": self.momentum,
-            "epsilon": self.epsilon,
-            "frozen_statistics": self.frozen_statistics,
-            "synchronized": self.synchronized,
-        }
+        return super().get_config() | {"frozen_statistics": self.frozen_statistics}
 
     def _active_branch(self) -> Branch:
         name = current_mode().branch
@@ -145,13 +142,28 @@ class SplitBatchNormalization(keras.layers.Layer):
     def _affine_map(
         self, branch: Branch, mean: tf.Tensor, variance: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        scale = tf.divide(branch.gamma.value, tf.sqrt(tf.add(variance, self.epsilon)))
-        return scale, tf.subtract(branch.beta, scale * mean)
+        gamma, beta = branch.scale_and_offset()
+        scale = tf.math.rsqrt(tf.add(variance, self.epsilon)) * gamma  # rounds as Keras does
+        return scale, tf.subtract(beta, scale * mean)
 
 
 def split_norms(model: keras.Layer) -> list[SplitBatchNormalization]:
     """Every SplitBatchNormalization in `model`, at any depth."""
     return [layer for layer in all_layers(model) if isinstance(layer, SplitBatchNormalization)]
+
+
+def plain_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:
+    """Every BatchNormalization in `model` that is not split."""
+    norms = (x for x in all_layers(model) if isinstance(x, keras.layers.BatchNormalization))
+    return [norm for norm in norms if not isinstance(norm, SplitBatchNormalization)]
+
+
+def require_batch_norm(model: keras.Layer) -> None:
+    if not (split_norms(model) or plain_norms(model)):
+        raise UserError(
+            f"{model.name} has no BatchNormalization layer, so it has nothing to split into "
+            "branches. MaxMaxAttack(branch='main') gives it ordinary adversarial training."
+        )
 
 
 def is_synchronized(model: keras.Layer) -> bool:
@@ -168,7 +180,7 @@ def with_all_branches(model: keras.Layer) -> list[keras.Variable]:
 
 def moving_statistics(model: keras.Layer) -> list[keras.Variable]:
     """The means and variances that training updates, in every branch and in Keras's BatchNorm."""
-    owners = [x for x in all_layers(model) if isinstance(x, keras.layers.BatchNormalization)]
+    owners = plain_norms(model)
     for norm in split_norms(model):
         owners += [] if norm.frozen_statistics else norm.branches.values()
     return [variable for x in owners for variable in (x.moving_mean, x.moving_variance)]
@@ -180,10 +192,28 @@ def add_branch(model: keras.Layer, name: str) -> list[keras.Variable]:
     Returns:
         The branch's weights. They are not among the model's: the caller trains and saves them.
     """
-    norms = split_norms(model)
-    if not norms:
-        raise UserError(f"{model.name} has no SplitBatchNormalization layer to add a branch to.")
-    return [weight for norm in norms for weight in norm.add_branch(name).weights]
+    require_batch_norm(model)
+    if plain := [norm.name for norm in plain_norms(model)]:
+        raise UserError(
+            f"{model.name} has BatchNormalization that is not split ({first_few(plain)}). "
+            "Call keras_advrobust.layers.convert_to_split on it first."
+        )
+    return [weight for norm in split_norms(model) for weight in norm.add_branch(name).weights]
+
+
+def _copy(weight: keras.Variable) -> keras.Variable:
+    copy = keras.Variable(
+        weight.numpy(), trainable=weight.trainable, autocast=False, name=weight.name
+    )
+    copy.constraint = weight.constraint
+    return copy
+
+
+def _moments(inputs: tf.Tensor, axis: int, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+    axes = [other for other in range(inputs.shape.rank) if other != axis]
+    if mask is None:
+        return tf.nn.moments(inputs, axes)
+    return tf.nn.weighted_moments(inputs, axes, tf.cast(mask, tf.float32)[..., None])
 
 
 def _over_replicas(mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -193,7 +223,9 @@ def _over_replicas(mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.
     return mean, spread + tf.reduce_mean(variances, 0)
 
 
-def _apply(inputs: tf.Tensor, scale: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
+def _apply(inputs: tf.Tensor, axis: int, scale: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
+    if later_axes := inputs.shape.rank - 1 - axis:
+        scale, shift = (tf.reshape(x, [-1] + [1] * later_axes) for x in (scale, shift))
     return inputs * tf.cast(scale, inputs.dtype) + tf.cast(shift, inputs.dtype)
 
 

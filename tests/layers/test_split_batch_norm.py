@@ -131,5 +131,5 @@ def test_synchronised_replicas_normalise_as_one_batch(two_replicas):
 def test_unknown_branch_and_missing_layers_are_named():
     with norm_mode("typo"), pytest.raises(UserError, match="no BatchNorm branch 'typo'"):
         built()(random(1, 2, 2, 3))
-    with pytest.raises(UserError, match="no SplitBatchNormalization"):
+    with pytest.raises(UserError, match="no BatchNormalization layer"):
         add_branch(keras.Sequential([keras.layers.Dense(1)]), "other")

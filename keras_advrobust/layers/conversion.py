@@ -1,0 +1,74 @@
+"""Gives an existing Keras model split BatchNorm, and takes it away again.
+
+Both change each layer's class in place, and keep its variables. A copy would have to be rebuilt
+from the model's config, which a subclassed model may lack or may fill only in part.
+"""
+
+import keras
+import tensorflow as tf
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.layers.nesting import all_layers
+from keras_advrobust.layers.split_batch_norm import (
+    SplitBatchNormalization,
+    plain_norms,
+    require_batch_norm,
+    split_norms,
+)
+
+
+@keras.saving.register_keras_serializable("keras_advrobust")
+class BatchNormalization(SplitBatchNormalization):
+    """A converted layer. Keras files weights by class name, so either form reads the other's."""
+
+
+def convert_to_split(model: keras.Layer) -> None:
+    """Turns every BatchNormalization in a built model into a split one, in place.
+
+    Weights, settings and outputs stay as they are. If a layer cannot be converted, none is.
+    """
+    require_batch_norm(model)
+    norms = plain_norms(model)
+    for norm in norms:
+        if obstacle := _obstacle(norm):
+            raise UserError(f"Cannot convert {norm.name} in {model.name}: {obstacle}.")
+    for layer in all_layers(model):
+        is_traced = isinstance(layer.call, tf.types.experimental.PolymorphicFunction)
+        if is_traced and plain_norms(layer):
+            raise UserError(
+                f"Cannot convert {model.name}: the `call` of {layer.name} is a tf.function, whose "
+                "trace would keep to one branch. Remove the decorator; `fit` traces it anyway."
+            )
+    for norm in norms:
+        norm.__class__ = BatchNormalization
+        norm.frozen_statistics = False
+        norm.reset_branches()
+
+
+def convert_to_plain(model: keras.Layer) -> None:
+    """Turns every split BatchNorm into Keras's own, in place, with the main branch's weights.
+
+    The model then saves to a file that loads without this package.
+    """
+    for layer in all_layers(model):
+        is_ours = type(layer).__module__.partition(".")[0] == "keras_advrobust"
+        if is_ours and not isinstance(layer, SplitBatchNormalization):
+            raise UserError(
+                f"{layer.name} is keras-advrobust's own {type(layer).__name__}, which has no plain "
+                "form. Pass the model that you converted, or use the export command."
+            )
+    for norm in split_norms(model):
+        del norm.branches, norm.frozen_statistics
+        norm.__class__ = keras.layers.BatchNormalization
+
+
+def _obstacle(norm: keras.layers.BatchNormalization) -> str | None:
+    if type(norm) is not keras.layers.BatchNormalization:
+        return f"it is a {type(norm).__name__}. Derive that class from SplitBatchNormalization"
+    if not norm.built:
+        return "it is not built. Call the model on a batch first"
+    if getattr(norm, "renorm", False):
+        return "renormalisation is not supported. Set renorm=False"
+    if norm.variable_dtype != "float32":
+        return f"its weights are {norm.variable_dtype}. Use float32 or a mixed policy"
+    return None
