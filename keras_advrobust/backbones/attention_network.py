@@ -13,9 +13,6 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.layers.fused import pointwise_conv
 from keras_advrobust.layers.nesting import all_layers
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
-
 ImageSize = int | Sequence[int]
 
 

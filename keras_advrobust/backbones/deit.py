@@ -10,14 +10,13 @@ import tensorflow as tf
 
 from keras_advrobust.backbones.attention import Assignments, Linear, SelfAttention, small_normal
 from keras_advrobust.backbones.attention_network import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
     AttentionNetwork,
     ImageSize,
     PatchProjection,
     resample_positions,
 )
 from keras_advrobust.backbones.attention_ops import gelu
+from keras_advrobust.backbones.normalization import IMAGENET_MEAN, IMAGENET_STD
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import recomputed

@@ -1,16 +1,11 @@
 """Loads timm's ImageNet weights into `EfficientNet`."""
 
-from collections.abc import Iterator
+import functools
 
-import keras
-import numpy as np
-
+from keras_advrobust.backbones.conv_weights import conv_norm_pairs, conv_pairs
 from keras_advrobust.backbones.efficientnet import EfficientNet
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers.conv import Conv, ConvNorm
-
-Pairs = Iterator[tuple[keras.Variable, np.ndarray]]
 
 
 def is_pytorch_style(checkpoint: TimmCheckpoint) -> bool:
@@ -18,17 +13,7 @@ def is_pytorch_style(checkpoint: TimmCheckpoint) -> bool:
     return not checkpoint.architecture.startswith("tf_")
 
 
-def load_timm_weights(backbone: EfficientNet, checkpoint: TimmCheckpoint) -> None:
-    def conv(layer: Conv, name: str) -> Pairs:
-        axes = (2, 3, 0, 1) if layer.depthwise else (2, 3, 1, 0)
-        yield layer.kernel, checkpoint.tensor(f"{name}.weight").transpose(axes)
-        if layer.bias is not None:
-            yield layer.bias, checkpoint.tensor(f"{name}.bias")
-
-    def conv_norm(layer: ConvNorm, conv_name: str, norm_name: str) -> Pairs:
-        yield from conv(layer.conv, conv_name)
-        yield from checkpoint.batch_norm(layer.norm, norm_name)
-
+def load_efficientnet(backbone: EfficientNet, checkpoint: TimmCheckpoint) -> None:
     names = [
         f"blocks.{stage}.{repeat}"
         for stage, length in enumerate(backbone.stage_lengths)
@@ -40,6 +25,7 @@ def load_timm_weights(backbone: EfficientNet, checkpoint: TimmCheckpoint) -> Non
             f"The weights {checkpoint.source} ({checkpoint.architecture}) are not those of an "
             f"EfficientNet with {len(names)} blocks. D0 takes B0's, D1 takes B1's, and so on."
         )
+    conv_norm = functools.partial(conv_norm_pairs, checkpoint)
     pairs = list(conv_norm(backbone.stem, "conv_stem", "bn1"))
     for block, name in zip(backbone.blocks, names, strict=True):
         layers = {"conv_dw": block.depthwise, "conv_pw": block.project}
@@ -48,6 +34,6 @@ def load_timm_weights(backbone: EfficientNet, checkpoint: TimmCheckpoint) -> Non
             layers["conv_pwl"] = block.project
         for number, (conv_name, layer) in enumerate(layers.items(), start=1):
             pairs += conv_norm(layer, f"{name}.{conv_name}", f"{name}.bn{number}")
-        pairs += conv(block.squeeze, f"{name}.se.conv_reduce")
-        pairs += conv(block.excite, f"{name}.se.conv_expand")
+        pairs += conv_pairs(checkpoint, block.squeeze, f"{name}.se.conv_reduce")
+        pairs += conv_pairs(checkpoint, block.excite, f"{name}.se.conv_expand")
     checkpoint.assign(pairs)

@@ -15,8 +15,6 @@ from keras_advrobust.backbones.attention import (
     small_normal,
 )
 from keras_advrobust.backbones.attention_network import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
     AttentionNetwork,
     ImageSize,
     PatchProjection,
@@ -24,6 +22,7 @@ from keras_advrobust.backbones.attention_network import (
     resample_positions,
 )
 from keras_advrobust.backbones.attention_ops import gelu, grouped_conv
+from keras_advrobust.backbones.normalization import IMAGENET_MEAN, IMAGENET_STD
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import recomputed

@@ -30,7 +30,7 @@ def run(values: flags.FlagValues) -> None:
         values.checkpoint,
         values.normalization,
         height_and_width(config.macro("IMAGE_SIZE")),
-        config.CONFIGURABLES["EfficientDet"],
+        config.CONFIGURABLES[config.macro("NETWORK").selector],
         values.class_names,
     )
     folder.create(text, detector)

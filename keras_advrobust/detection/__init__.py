@@ -1,4 +1,4 @@
-"""Object detection: EfficientDet and Det-AdvProp."""
+"""Object detection: EfficientDet, RetinaNet and Det-AdvProp."""
 
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
 from keras_advrobust.detection.data.shapes import generate_shapes
@@ -9,6 +9,7 @@ from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.detection.losses import DetectionLoss
 from keras_advrobust.detection.max_max_attack import MaxMaxAttack
 from keras_advrobust.detection.pretrained import from_imagenet
+from keras_advrobust.detection.retinanet import RetinaNet
 from keras_advrobust.detection.targets import assign_targets
 from keras_advrobust.detection.task import DetectionTask
 
@@ -20,6 +21,7 @@ CONFIGURABLE = {
     DetectionTask: (),
     EfficientDet: ("num_classes",),
     MaxMaxAttack: (),
+    RetinaNet: ("num_classes",),
     generate_shapes: (),
 }
 
@@ -31,6 +33,7 @@ __all__ = [
     "Detector",
     "EfficientDet",
     "MaxMaxAttack",
+    "RetinaNet",
     "assign_targets",
     "from_imagenet",
     "open_for_training",

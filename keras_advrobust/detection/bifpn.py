@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
+from keras_advrobust.detection.fpn import LEVELS, upsample
 from keras_advrobust.layers import fused, recomputed
 from keras_advrobust.layers.conv import Conv, ConvNorm
-
-LEVELS = (3, 4, 5, 6, 7)
 
 # A cell's inputs P3 to P7 have ids 0 to 4, and its nodes take the next ids in this order.
 # Each node is (level, the ids that it fuses).
@@ -84,7 +83,7 @@ class FusionNode(keras.layers.Layer):
         terms = [first]
         for x, offset in zip(inputs[1:], level_offsets[1:], strict=True):
             if offset:
-                x = _upsample(x, like=first) if offset > 0 else _downsample(x)
+                x = upsample(x, like=first) if offset > 0 else _downsample(x)
             terms.append(x)
         if self.fusion_weights is not None:
             weights = tf.nn.relu(self.fusion_weights)
@@ -95,14 +94,3 @@ class FusionNode(keras.layers.Layer):
 
 def _downsample(x: tf.Tensor) -> tf.Tensor:
     return tf.nn.max_pool2d(x, 3, 2, "SAME")
-
-
-def _upsample(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Nearest neighbour. XLA cannot compile the gradient of TensorFlow's resize operation."""
-    batch, height, width, channels = keras.ops.shape(x)
-    rows = tf.reshape(tf.concat([x, x], -1), [batch, height, 2 * width * channels])
-    doubled = tf.reshape(tf.concat([rows, rows], -1), [batch, 2 * height, 2 * width, channels])
-    if like.shape.is_fully_defined() and doubled.shape == like.shape:
-        return doubled
-    _, height, width, _ = keras.ops.shape(like)
-    return doubled[:, :height, :width]

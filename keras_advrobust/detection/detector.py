@@ -12,10 +12,10 @@ from keras_advrobust import images as image_files
 from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.detection.drawing import draw_detections
-from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.detection.exam import CONVENTIONS, DetectionExam
 from keras_advrobust.detection.inference import Inference, describe, unbatch
 from keras_advrobust.detection.metrics import CocoScores
+from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.scoring import Scorer
 from keras_advrobust.detection.transfer import shared_classes
 from keras_advrobust.errors import UserError
@@ -38,7 +38,7 @@ class Detector:
         trained_on: The keys of the training images, which evaluation leaves out.
     """
 
-    network: EfficientDet
+    network: DetectionNetwork
     classes: dict[int, str]
     image_size: tuple[int, int]
     score_threshold: float = 0.3
@@ -58,7 +58,7 @@ class Detector:
         self._scorer = Scorer(self._inference)
 
     @classmethod
-    def from_metadata(cls, network: EfficientDet, metadata: dict[str, Any]) -> "Detector":
+    def from_metadata(cls, network: DetectionNetwork, metadata: dict[str, Any]) -> "Detector":
         classes = {entry["id"]: entry["name"] for entry in metadata["classes"]}
         settings = metadata["score_threshold"], metadata["max_detections"]
         return cls(

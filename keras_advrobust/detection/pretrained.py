@@ -5,21 +5,24 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_advrobust.backbones.efficientnet_weights import is_pytorch_style, load_timm_weights
+from keras_advrobust.backbones.efficientnet_weights import is_pytorch_style, load_efficientnet
+from keras_advrobust.backbones.normalization import NORMALIZATIONS
+from keras_advrobust.backbones.resnet_weights import load_resnet
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.detection.coco_classes import COCO_CHANNELS
 from keras_advrobust.detection.detector import Detector
-from keras_advrobust.detection.efficientdet import NORMALIZATIONS, EfficientDet
+from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.detection.google_checkpoint import GoogleCheckpoint
+from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.terminal import log
 
-MakeNetwork = Callable[..., EfficientDet]
+MakeNetwork = Callable[..., DetectionNetwork]
 
 
 def from_imagenet(
     num_classes: int, weights: str, make_network: MakeNetwork = EfficientDet
-) -> EfficientDet:
+) -> DetectionNetwork:
     """A detector whose backbone has timm's weights, by name or from a folder.
 
     The network takes on the normalisation and padding that those weights were trained with.
@@ -29,7 +32,8 @@ def from_imagenet(
         if np.allclose([known.mean, known.std], [checkpoint.mean, checkpoint.std]):
             style = is_pytorch_style(checkpoint)
             network = make_network(num_classes, normalization=name, pytorch_style=style)
-            load_timm_weights(network.backbone, checkpoint)
+            load = load_efficientnet if isinstance(network, EfficientDet) else load_resnet
+            load(network.backbone, checkpoint)
             return network
     raise UserError(f"The weights {weights} use an unknown normalisation: mean {checkpoint.mean}.")
 
@@ -55,6 +59,8 @@ def from_google_checkpoint(
     if len(set(class_names)) != count or len(class_names) != count:
         raise UserError(f"{path} has {count} classes, so it needs {count} different names.")
     network = make_network(count, normalization=normalization, pytorch_style=False)
+    if not isinstance(network, EfficientDet):
+        raise UserError(f"{path} holds an EfficientDet. Use the config of its size, as d0_tg.gin.")
     if unused := checkpoint.load_into(network):
         log.info(f"Skipped {len(unused)} tensors that the detector lacks: {first_few(unused)}.")
     return Detector(network, dict(enumerate(class_names, start=1)), image_size)
@@ -62,16 +68,19 @@ def from_google_checkpoint(
 
 def with_new_classes(
     source: Detector, class_names: Sequence[str], make_network: MakeNetwork = EfficientDet
-) -> EfficientDet:
+) -> DetectionNetwork:
     """A copy of a detector's network in which only the outputs for new classes start afresh."""
     old = source.network
     network = make_network(
         len(class_names), normalization=old.normalization, pytorch_style=old.pytorch_style
     )
+    kind = type(old).__name__
+    if type(network) is not type(old):
+        raise UserError(f"The model in INIT_FROM needs a config with NETWORK = @{kind}.")
     for setting in "variant", "anchor_scale", "anchor_ratios":
         if getattr(network, setting) != getattr(old, setting):
             raise UserError(
-                f"The model in INIT_FROM needs EfficientDet.{setting} = {getattr(old, setting)!r}."
+                f"The model in INIT_FROM needs {kind}.{setting} = {getattr(old, setting)!r}."
             )
     old_index = {name: index for index, name in enumerate(source.classes.values())}
     kept = {i: old_index[name] for i, name in enumerate(class_names) if name in old_index}

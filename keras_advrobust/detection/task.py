@@ -11,12 +11,15 @@ import tensorflow as tf
 from keras_advrobust import images as image_files
 from keras_advrobust.detection import pretrained
 from keras_advrobust.detection.attack_probe import AttackProbe
+from keras_advrobust.detection.data.anchor_fit import warn_of_unfit_boxes
+from keras_advrobust.detection.data.class_subset import select_classes, without_empty_images
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
 from keras_advrobust.detection.data.splits import open_for_training
 from keras_advrobust.detection.det_advprop import DetAdvProp
 from keras_advrobust.detection.detector import Detector
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.efficientdet import EfficientDet
+from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import Targets
 from keras_advrobust.files import any_path
 from keras_advrobust.interfaces import InputContext, Metrics, Stage
@@ -45,6 +48,8 @@ class DetectionTask:
         freeze_backbone_statistics: None does so when fine-tuning on under 10,000 images, where
             refitted statistics make a detector fail on noisy or bright images.
         max_detections: Per image.
+        classes: The names of the classes to train on. None takes them all.
+        drop_empty_images: Train and validate only on images that have one of those classes.
     """
 
     score_path: Sequence[str] = ("clean", "AP")
@@ -56,23 +61,30 @@ class DetectionTask:
         val_data: str | Path | None = None,
         images: str | Path | None = None,
         make_network: pretrained.MakeNetwork = EfficientDet,
-        make_model: Callable[[EfficientDet], DetAdvProp] = DetAdvProp,
+        make_model: Callable[[DetectionNetwork], DetAdvProp] = DetAdvProp,
         augmentation: Augmentation | None = None,
         backbone_weights: str | None = None,
         init_from: str | Path | None = None,
         checkpoint_normalization: str | None = None,
         freeze_backbone_statistics: bool | None = None,
         max_detections: int = 100,
+        classes: str | Sequence[str] | None = None,
+        drop_empty_images: bool = False,
     ) -> None:
         size = height_and_width(image_size)
         paths = (any_path(path) if path else None for path in (val_data, images))
-        self.training_set, self.validation_set = open_for_training(require_data(data), *paths)
+        sets = list(open_for_training(require_data(data), *paths))
+        if classes is not None:
+            sets = [select_classes(each, classes) for each in sets]
+        if drop_empty_images:
+            sets = [without_empty_images(each) for each in sets]
+        self.training_set, self.validation_set = sets
         self.training_size = len(self.training_set)
         self.augmentation = augmentation
-        classes = self.training_set.classes
+        names = list(self.training_set.classes.values())
         log.info(
             f"{self.training_size} training images, {len(self.validation_set)} validation images, "
-            f"{len(classes)} classes."
+            f"{len(names)} classes."
         )
 
         trained_on = {image.key for image in self.training_set.images}
@@ -85,14 +97,15 @@ class DetectionTask:
                 source = pretrained.from_google_checkpoint(
                     run.path, checkpoint_normalization, size, make_network
                 )
-            network = pretrained.with_new_classes(source, list(classes.values()), make_network)
+            network = pretrained.with_new_classes(source, names, make_network)
         elif backbone_weights:
-            network = pretrained.from_imagenet(len(classes), backbone_weights, make_network)
+            network = pretrained.from_imagenet(len(names), backbone_weights, make_network)
         else:
-            network = make_network(len(classes))
+            network = make_network(len(names))
+        warn_of_unfit_boxes(self.training_set, network.anchors(size), size)
 
+        is_pretrained = bool(init_from or backbone_weights)
         if freeze_backbone_statistics is None:
-            is_pretrained = bool(init_from or backbone_weights)
             freeze_backbone_statistics = is_pretrained and self.training_size < SMALL_SET
         if freeze_backbone_statistics:
             log.info("The backbone's BatchNorm statistics stay frozen.")
@@ -104,10 +117,11 @@ class DetectionTask:
         self.stages = [Stage("detection", lambda steps: self.model)]
         if run is not None and run.restore_auxiliary(self.model.auxiliary_weights):
             log.info(f"Restored the auxiliary BatchNorm branch from {run.path}.")
-        self.backbone_variables = with_all_branches(network.backbone)
+        # A backbone that starts from scratch needs the full learning rate.
+        self.backbone_variables = with_all_branches(network.backbone) if is_pretrained else []
         self.predictor = Detector(
             network,
-            classes,
+            self.training_set.classes,
             size,
             max_detections=max_detections,
             trained_on=trained_on,

@@ -49,12 +49,10 @@ def test_keras_file_round_trip(tmp_path):
     np.testing.assert_equal(loaded.get_weights(), network.get_weights())
 
 
-def test_drop_connect_rises_with_depth_and_only_on_residual_blocks():
+def test_all_but_each_stages_first_block_are_residual():
     with keras.StatelessScope(initialize_variables=False):
         blocks = EfficientDet(1, "d1").backbone.blocks
-    rates = {index: block.drop.rate for index, block in enumerate(blocks) if block.drop}
-    first_of_each_stage = {0, 2, 5, 8, 12, 16, 21}
-    assert rates == pytest.approx({i: 0.2 * i / 23 for i in set(range(23)) - first_of_each_stage})
+    assert [i for i, block in enumerate(blocks) if not block.residual] == [0, 2, 5, 8, 12, 16, 21]
 
 
 def test_integer_images_are_refused():

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.detection.canvas import boxes_to_canvas, place_on_canvas
+from keras_advrobust.detection.data.auto_augment import auto_augment
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.efficientdet import EfficientDet
+from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import BACKGROUND, Targets, assign_targets
 from keras_advrobust.distributed import worker_share
 from keras_advrobust.errors import UserError
@@ -17,17 +18,19 @@ from keras_advrobust.images import decode_image
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """Random flips and scale jitter.
+    """Random flips and scale jitter, and optionally AutoAugment.
 
     Args:
         scale_range: The zoom is uniform in this range; at 1 the image just fits the canvas.
         flip_left_right: Do so to half of the images.
         flip_up_down: Likewise. Suits microscope and aerial images.
+        auto_augment: Apply AutoAugment's detection policy v0 first.
     """
 
     scale_range: tuple[float, float] = (0.1, 2.0)
     flip_left_right: bool = True
     flip_up_down: bool = False
+    auto_augment: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.scale_range[0] <= self.scale_range[1]:
@@ -42,6 +45,8 @@ class Augmentation:
         seed: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Maps uint8 [H, W, 3] to a float32 canvas in [0, 1], and its boxes [N, 4] with it."""
+        if self.auto_augment:
+            image, boxes = auto_augment(image, boxes, tf.random.fold_in(seed, 1))
         draws = tf.random.stateless_uniform([5], seed)
         flips = (draws[:2] < 0.5) & [self.flip_up_down, self.flip_left_right]
         image = tf.ensure_shape(tf.reverse(image, tf.where(flips)[:, 0]), [None, None, 3])
@@ -55,7 +60,7 @@ class Augmentation:
 
 def training_batches(
     dataset: DetectionSet,
-    network: EfficientDet,
+    network: DetectionNetwork,
     image_size: tuple[int, int],
     batch_size: int,
     augmentation: Augmentation | None = None,

@@ -31,13 +31,15 @@ def test_each_epoch_has_every_image_with_its_own_labels(write, network, tmp_path
     np.testing.assert_array_equal(targets["classes"].max(1), np.minimum(counts[numbers], 3) - 1)
 
 
-@pytest.mark.parametrize("write", [write_coco, write_records])
-def test_a_later_start_gives_the_same_batches(write, network, tmp_path):
+@pytest.mark.parametrize(("write", "auto_augment"), [(write_coco, True), (write_records, False)])
+def test_a_later_start_gives_the_same_batches(write, auto_augment, network, tmp_path):
     dataset = open_for_evaluation(write(tmp_path, make_scenes()))
-    whole = take(dataset, network, 5, seed=3)
-    later = take(dataset, network, 3, seed=3, first_step=2)
+    options = {"seed": 3, "augmentation": Augmentation(auto_augment=auto_augment)}
+    whole = take(dataset, network, 5, **options)
+    later = take(dataset, network, 3, first_step=2, **options)
     np.testing.assert_equal(later, tf.nest.map_structure(lambda x: x[6:], whole))
-    assert not np.array_equal(take(dataset, network, 5, seed=4)[0], whole[0])
+    other = take(dataset, network, 5, seed=3 if auto_augment else 4)
+    assert not np.array_equal(other[0], whole[0])
 
 
 def test_crowd_boxes_are_not_targets(network, tmp_path):

@@ -1,11 +1,11 @@
-"""Writes efficientnet_outputs.npz: timm's features for seeded weights. Needs PyTorch and timm."""
+"""Writes convnet_outputs.npz: timm's features for seeded weights. Needs PyTorch and timm."""
 
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-OUTPUTS = Path(__file__).with_name("efficientnet_outputs.npz")
+OUTPUTS = Path(__file__).with_name("convnet_outputs.npz")
 IMAGE = np.random.default_rng(0).normal(size=(1, 32, 40, 3)).astype("float32")
 
 
@@ -22,7 +22,7 @@ def main():
     import torch
 
     arrays = {}
-    for architecture in "efficientnet_b0", "tf_efficientnet_b1":
+    for architecture in "efficientnet_b0", "tf_efficientnet_b1", "resnet50":
         model = timm.create_model(architecture, features_only=True, out_indices=(2, 3, 4)).eval()
         shapes = {name: tuple(x.shape) for name, x in model.state_dict().items() if x.ndim}
         weights = {name: torch.tensor(seeded_tensor(name, shape)) for name, shape in shapes.items()}
