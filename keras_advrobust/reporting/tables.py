@@ -80,7 +80,7 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
         images, available = part["images"], part["available_images"]
         if images < available:
             yield f"A quick look: {images} of the {available} images of {name}."
-        if part["independent_units"] < _FEW_UNITS:
+        if 1 < part["independent_units"] < _FEW_UNITS:
             yield (
                 f"The intervals on {name} rest on only {part['independent_units']} images or "
                 "patients, and may be too narrow."
