@@ -137,8 +137,10 @@ class ClassificationTask:
 
     def validate(self) -> Metrics:
         slices, predictor = self.validation_set, self.predictor
-        logits = scoring.clean_logits(predictor.classifier, slices)
-        attacked = scoring.run_attack(predictor.pgd, slices, predictor.epsilon, lambda *_: None)
+        logits = scoring.logits_of_chunks(predictor.classifier, scoring.chunks(slices))
+        attacked = scoring.attack_chunks(
+            predictor.pgd, scoring.chunks(slices), predictor.epsilon, lambda *_: None
+        )
         clean, pgd = (scoring.metrics_of(values, slices) for values in (logits, attacked.logits))
         collapse = constant_answer(logits.argmax(1), slices.labels)
         if collapse["suspicious"]:

@@ -103,6 +103,7 @@ class TrainingMethod(TrainingStep):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
             losses, logits = self.sample_losses(samples, tape)
+            losses += sum(tf.cast(penalty, tf.float32) for penalty in self.network.losses)
             loss = tf.reduce_sum(losses) * (self.loss_scale() / size)
         gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
         dense = [tf.convert_to_tensor(gradient) for gradient in gradients]

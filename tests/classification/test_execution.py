@@ -74,7 +74,7 @@ def test_xla_takes_the_same_step_whole_and_on_replicas(name, two_replicas):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @each_method
 def test_16_bits_give_nearly_the_gradient_of_float32(name, dtype):
-    """From the label, since rounding would hide a start as near as the KL attack's."""
+    """From the label, since rounding decides which way a KL attack sets out."""
     settings = {"inner_distance": "ce"} if issubclass(linear.METHODS[name], linear.TRADES) else {}
     gradients = []
     for each in "float32", dtype:
@@ -88,6 +88,16 @@ def test_16_bits_give_nearly_the_gradient_of_float32(name, dtype):
         gradients.append(gradients_of(method))
     assert relative_error(gradients[1], gradients[0]) < 0.1
     assert logs.get("lost_attack_gradients", 0) < 0.05
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("distance", ["kl", "se"])
+def test_an_attack_gets_going_when_16_bits_round_its_start_away(distance, dtype):
+    method = linear.build("TRADES", linear.network(linear.KERNEL / 50), inner_distance=distance)
+    with precision(method.network, dtype):
+        method.compile()
+        attacked = method.attack(method.unpack(linear.batch())).numpy().reshape(linear.X.shape)
+    assert np.abs(attacked - linear.X).max(1) == pytest.approx([linear.RADIUS] * 8, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["AWP", "MMA"])

@@ -95,6 +95,17 @@ def test_a_final_softmax_changes_nothing():
     assert relative_error(method.optimizer.gradients[:1], [expected("CAP")[1]]) < TOLERANCE
 
 
+def test_the_model_s_regularizers_count_once_however_the_batch_is_split(two_replicas):
+    def make():
+        network = linear.network()
+        network.layers[-1].kernel.regularizer = keras.regularizers.L2(0.01)
+        return linear.build("AT", network), linear.batch()
+
+    method, _ = take_step(make, two_replicas, micro_batch_size=2)
+    penalized = expected("AT")[1] + 0.02 * linear.KERNEL
+    assert relative_error(gradients_of(method)[:1], [penalized]) < TOLERANCE
+
+
 def test_fit_trains_a_model_with_dropout_which_then_loads_plain(tmp_path):
     images, _ = linear.batch()
     cap = CAP(subclassed(), attack_steps=2, noise_warmup_steps=2)

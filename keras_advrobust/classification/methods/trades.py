@@ -17,9 +17,12 @@ from keras_advrobust.classification.methods.multi_step import MultiStepMethod, u
 from keras_advrobust.classification.training_method import Samples
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import draws
+from keras_advrobust.settings import require_count
 
 # The gradient of a distance from the clean prediction is 0 at the clean image itself.
 START_DEVIATION = 0.001
+# 16 bits often round that start's effect away. The attack then leaves nudged logits instead.
+_TIE_NUDGE = 0.01
 
 _TO_LABEL = {"kl": cross_entropy, "se": squared_error}
 _TO_CLEAN = {"kl": kl_between, "se": squared_error_between}
@@ -81,7 +84,14 @@ class TRADES(MultiStepMethod):
         if self.inner_distance == "ce":
             return self.raise_distance(samples, lambda z: cross_entropy(samples.targets, z))
         clean = self(samples.images, training=False) if clean_logits is None else clean_logits
-        return self.raise_distance(samples, lambda z: _TO_CLEAN[self.inner_distance](clean, z))
+        nudge = _TIE_NUDGE * draws.normal(draws.stream(samples.seeds, 1), [self.num_classes])
+
+        def distance(logits: tf.Tensor) -> tf.Tensor:
+            change = logits - clean
+            is_tied = tf.reduce_all(change == change[:, :1], -1, keepdims=True)
+            return _TO_CLEAN[self.inner_distance](tf.where(is_tied, clean + nudge, clean), logits)
+
+        return self.raise_distance(samples, distance)
 
     def raise_distance(self, samples: Samples, distance: Distance) -> tf.Tensor:
         return self.climb(
@@ -143,6 +153,7 @@ class FAT(TRADES):
         **kwargs: Any,
     ) -> None:
         super().__init__(network, beta=beta, inner_distance=inner_distance, **kwargs)
+        require_count("FAT.tau", tau, least=0)
         self.tau, self.tau_ramp_steps = tau, tau_ramp_steps
 
     def raise_distance(self, samples: Samples, distance: Distance) -> tf.Tensor:
