@@ -87,7 +87,8 @@ def test_a_converted_model_computes_and_learns_as_keras_does(name):
     before, auxiliary = model.get_weights(), add_branch(model, "other")
     copies = [weight.numpy() for weight in auxiliary]
     with norm_mode("other"):
-        assert_close([model(IMAGES, training=True)], [plain(IMAGES, training=True)])
+        outputs = tf.function(model, autograph=False)(tf.constant(IMAGES), training=True)
+    assert_close([outputs], [plain(IMAGES, training=True)])
     np.testing.assert_equal(model.get_weights(), before)
     assert any(
         (weight.numpy() != copy).any() for weight, copy in zip(auxiliary, copies, strict=True)
