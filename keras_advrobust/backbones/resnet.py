@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_advrobust.layers import recomputed
 from keras_advrobust.layers.conv import ConvNorm
 
-NORM_SETTINGS = {"epsilon": 1e-4, "momentum": 0.997}
+NORM_SETTINGS: dict[str, Any] = {"epsilon": 1e-4, "momentum": 0.997}
 """Those of Google's RetinaNet."""
 
 _EXPANSION = 4
