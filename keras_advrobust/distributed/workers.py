@@ -1,5 +1,8 @@
 """The processes of a cluster: which one writes, what each reads, and how they agree."""
 
+import functools
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from keras_advrobust.errors import UserError
@@ -14,11 +17,8 @@ def from_each_worker(value: int) -> set[int]:
     """The values that the workers give. It waits until all have called it."""
     if not _has_peers():
         return {value}
-    strategy = tf.distribute.get_strategy()
-    values = strategy.experimental_distribute_values_from_function(
-        lambda _: tf.constant([value], tf.int64)
-    )
-    return set(strategy.gather(values, 0).numpy().tolist())
+    gather = _gatherer(tf.distribute.get_strategy())
+    return set(gather(tf.constant([value], tf.int64)).numpy().tolist())
 
 
 def worker_share(
@@ -38,6 +38,14 @@ def worker_share(
         samples = samples.enumerate().filter(lambda index, _: index // share % workers == ours)
         samples = samples.map(lambda _, sample: sample)
     return samples, batch_size // replicas
+
+
+@functools.cache
+def _gatherer(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], tf.Tensor]:
+    # Run eagerly, `gather` would trace a new graph at every call.
+    return tf.function(
+        lambda x: strategy.gather(strategy.run(tf.identity, (x,)), 0), autograph=False
+    )
 
 
 def _has_peers() -> bool:
