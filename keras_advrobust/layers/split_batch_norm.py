@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_advrobust.distributed import replicas
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.layers.mode import MAIN, current_mode, ramped_decay
+from keras_advrobust.layers.mode import MAIN, current_mode
 from keras_advrobust.layers.nesting import all_layers
 
 
@@ -122,7 +122,7 @@ class SplitBatchNormalization(keras.layers.BatchNormalization):
             if mode.update_statistics:
                 variance *= _undo_bessel_correction(inputs)
         if mode.update_statistics:
-            decay = self.momentum if mode.step is None else ramped_decay(self.momentum, mode.step)
+            decay = mode.decay(self.momentum)
             for moving, value in (branch.moving_mean, mean), (branch.moving_variance, variance):
                 moving.assign(value + decay * (moving.value - value))
         return outputs
