@@ -41,16 +41,6 @@ def attack_chunks(
     return AttackResult(np.empty(0), np.concatenate(logits), np.concatenate(robust), merged)
 
 
-def clean_logits(classifier: Classifier, slices: SliceSet) -> np.ndarray:
-    return logits_of_chunks(classifier, chunks(slices))
-
-
-def run_attack(
-    attack: Attack, slices: SliceSet, epsilon: float, progress: Progress
-) -> AttackResult:
-    return attack_chunks(attack, chunks(slices), epsilon, progress)
-
-
 def metrics_of(logits: np.ndarray, slices: SliceSet) -> Metrics:
     return classification_metrics(
         slices.labels, softmax(logits, -1), slices.class_names, slices.studies, slices.patients

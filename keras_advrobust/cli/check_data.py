@@ -60,15 +60,11 @@ def _check_detection(values: flags.FlagValues) -> None:
 
 def _anchors(values: flags.FlagValues) -> tuple[Any, tuple[int, int]]:
     """Those of the config's network, and the size that they are for."""
-    import gin
-
     from keras_advrobust.cli import config
 
     config.parse(values.gin_file or [_DEFAULT_CONFIG], values.gin_params)
-    try:
-        make_network = gin.query_parameter("DetectionTask.make_network").scoped_configurable_fn
-    except ValueError as error:
-        raise UserError("The data has boxes, but the config is not a detector's.") from error
+    if (make_network := config.detector_class()) is None:
+        raise UserError("The data has boxes, but the config is not a detector's.")
     size = height_and_width(config.macro("IMAGE_SIZE"))
     return make_network(1).anchors(size), size
 

@@ -25,12 +25,21 @@ class _PathParser(flags.ArgumentParser):
 
 
 def define_path(
-    values: flags.FlagValues, name: str, text: str, required: bool = False, bucket: bool = False
+    values: flags.FlagValues,
+    name: str,
+    text: str,
+    required: bool = False,
+    bucket: bool = False,
+    repeats: bool = False,
 ) -> None:
     text = f"{text} Required." if required else text
-    flags.DEFINE(_PathParser(bucket), name, None, text, values, flags.ArgumentSerializer())
+    parser, serializer = _PathParser(bucket), flags.ArgumentSerializer()
+    if repeats:
+        flags.DEFINE_multi(parser, serializer, name, [], text, values)
+    else:
+        flags.DEFINE(parser, name, None, text, values, serializer)
     if required:
-        flags.register_validator(name, lambda path: path is not None, "it is required", values)
+        flags.register_validator(name, bool, "it is required", values)
 
 
 def define_strategy(values: flags.FlagValues) -> None:
@@ -53,8 +62,9 @@ def define_data(values: flags.FlagValues, required: bool) -> None:
     define_path(values, "images", "The images' folder, if it is not in a usual place.")
 
 
-def define_model(values: flags.FlagValues) -> None:
-    define_path(values, "model_dir", "A run folder.", required=True, bucket=True)
+def define_model(values: flags.FlagValues, repeats: bool = False) -> None:
+    text = "A run folder. Repeat it to compare runs with the first." if repeats else "A run folder."
+    define_path(values, "model_dir", text, required=True, bucket=True, repeats=repeats)
     flags.DEFINE_bool("last", False, "Use the run's last weights, not its best.", values)
 
 
@@ -75,6 +85,7 @@ def load_predictor(values: flags.FlagValues) -> Any:
 
 def require_output_folder(values: flags.FlagValues) -> None:
     """Fails before the work rather than after it."""
-    if values.output.resolve() == values.model_dir.resolve():
+    runs = values.model_dir if isinstance(values.model_dir, list) else [values.model_dir]
+    if values.output.resolve() in [run.resolve() for run in runs]:
         raise UserError("--output must not be the run folder itself. A folder inside it will do.")
     values.output.mkdir(parents=True, exist_ok=True)

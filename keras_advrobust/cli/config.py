@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,14 @@ def parse(files: Sequence[str], params: Sequence[str]) -> str:
 
 def macro(name: str) -> Any:
     return gin.query_parameter(f"%{name}")
+
+
+def detector_class() -> Callable[..., Any] | None:
+    """What builds the config's network from a class count, if it is a detector's config."""
+    try:
+        return macro("NETWORK").scoped_configurable_fn
+    except ValueError:
+        return None
 
 
 def differences(old: str, new: str) -> list[str]:

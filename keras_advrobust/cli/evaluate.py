@@ -5,7 +5,6 @@ Run again with the same --output, it keeps the cells that it has finished.
 
 import dataclasses
 from collections.abc import Callable
-from types import SimpleNamespace
 
 from absl import flags
 
@@ -17,15 +16,12 @@ from keras_advrobust.terminal import log
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common_flags.define_model(values)
-    _let_repeat(values, "model_dir", "Repeat it to compare runs with the first.", required=True)
+    common_flags.define_model(values, repeats=True)
     common_flags.define_data(values, required=True)
     text = "train, val, test or all. Default: test, if any. Only train and all score seen images."
     flags.DEFINE_string("split", None, text, values)
-    common_flags.define_path(
-        values, "shifted", "A further test set, scored clean and attacked.", bucket=True
-    )
-    _let_repeat(values, "shifted", "Repeat it for more.")
+    text = "A further test set, scored clean and attacked. Repeat it for more."
+    common_flags.define_path(values, "shifted", text, bucket=True, repeats=True)
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
     text = "all, or some of the 15 common corruptions, such as gaussian_noise,fog."
     flags.DEFINE_list("corruptions", [], text, values)
@@ -58,8 +54,8 @@ def run(values: flags.FlagValues) -> None:
     request = Request(**{f.name: values[f.name].value for f in dataclasses.fields(Request)})
     folders = dict(zip(short_names(values.model_dir), values.model_dir, strict=True))
     models = {name: keras_advrobust.load(folder, values.last) for name, folder in folders.items()}
-    for folder in values.model_dir if is_chief() else ():
-        common_flags.require_output_folder(SimpleNamespace(output=values.output, model_dir=folder))
+    if is_chief():
+        common_flags.require_output_folder(values)
     evaluation = evaluate(models, request, cache=values.output / "cells")
     report = values.output / "report.html"
     if is_chief():
@@ -70,14 +66,6 @@ def run(values: flags.FlagValues) -> None:
     if is_chief():
         write_text(report, page)
         log.info(f"The report is {report}.")
-
-
-def _let_repeat(values: flags.FlagValues, name: str, text: str, required: bool = False) -> None:
-    one = values[name]
-    delattr(values, name)
-    default: list | None = None if required else []
-    text = f"{one.help} {text}"
-    flags.DEFINE_multi(one.parser, one.serializer, name, default, text, values, required=required)
 
 
 class _NumbersParser(flags.ListParser):
