@@ -5,8 +5,11 @@ import ctypes
 import logging
 import os
 import platform
+import signal
 from collections.abc import Iterator
 from typing import Any
+
+from keras_advrobust.terminal import log
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -14,12 +17,16 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def prepare_process(strategy: str = "one_device", tpu: str = "local") -> Any:
     """Starts TensorFlow, and returns the strategy of that name."""
     is_quiet = _configure()
+    if strategy in ("auto", "multi_worker_mirrored") and os.environ.get("TF_CONFIG"):
+        log.info("Waiting for every worker in TF_CONFIG to start.")
     with _muted() if is_quiet else contextlib.nullcontext():
         import tensorflow as tf
 
         from keras_advrobust.distributed.strategies import make_strategy
 
         chosen = make_strategy(strategy, tpu)
+        if chosen.num_replicas_in_sync > 1:  # a cluster's own handler would swallow it
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if is_quiet:
             tf.function(tf.square, jit_compile=True)(tf.ones(1))
             for name in "tensorflow", "absl", "huggingface_hub":

@@ -1,5 +1,7 @@
 """Shows in TensorBoard whether the training attack does more harm than noise of its size."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +13,7 @@ from keras_advrobust.layers.ordering import after
 from keras_advrobust.layers.recomputation import recomputing
 from keras_advrobust.runtime import compile_function
 
-_MOST_IMAGES = 4
+_IMAGES = 2
 
 
 class AttackProbe:
@@ -19,7 +21,6 @@ class AttackProbe:
 
     def __init__(self, model: DetAdvProp) -> None:
         self._model = model
-        self._measure = compile_function(self.measure, fused.has_accelerator())
 
     def measure(self, images: tf.Tensor, targets: Any) -> dict[str, tf.Tensor]:
         """The adversarial `images`, and the loss's relative `attack_rise` and `noise_rise`."""
@@ -36,11 +37,17 @@ class AttackProbe:
         return {"images": result.images} | rises
 
     def write_summaries(self, images: tf.Tensor, targets: Any) -> None:
-        count = min(self._model.micro_batch_size or _MOST_IMAGES, _MOST_IMAGES)
+        if isinstance(self._model.distribute_strategy, tf.distribute.TPUStrategy):
+            return  # a TPU's variables serve only functions that all its cores run
+        count = min(self._model.micro_batch_size or _IMAGES, _IMAGES)
         clean, targets = tf.nest.map_structure(lambda x: x[:count], (images, targets))
         probe = self._measure(clean, targets)
         tf.summary.scalar("attack/loss_rise", probe["attack_rise"])
         tf.summary.scalar("attack/loss_rise_of_random_signs", probe["noise_rise"])
         perturbation = (tf.sign(probe["images"] - clean) + 1) / 2
         pictures = tf.concat([clean, probe["images"], perturbation], 2)
-        tf.summary.image("clean, adversarial, perturbation", pictures, max_outputs=2)
+        tf.summary.image("clean, adversarial, perturbation", pictures)
+
+    @functools.cached_property
+    def _measure(self) -> Callable[..., dict[str, tf.Tensor]]:
+        return compile_function(self.measure, self._model.uses_xla)

@@ -6,8 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_advrobust.distributed.replicas import first_sample
-
 
 def spread(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `function` share its batch among the replicas of the strategy in scope at each call.
@@ -34,11 +32,10 @@ def _run(strategy: tf.distribute.Strategy, function: Callable[..., Any], argumen
     size = next(tf.shape(x)[0] for x in tf.nest.flatten(arguments) if x.shape.rank)
     share = -(-size // strategy.num_replicas_in_sync)
 
-    def on_replica(arguments: Any) -> Any:
+    def part_for(context: tf.distribute.experimental.ValueContext) -> Any:
         # Shares must be equal, so the last sample fills the gap. Its copies are cut off below.
-        rows = tf.minimum(first_sample(share) + tf.range(share), size - 1)
-        part = tf.nest.map_structure(lambda x: tf.gather(x, rows) if x.shape.rank else x, arguments)
-        return function(*part)
+        rows = tf.minimum(context.replica_id_in_sync_group * share + tf.range(share), size - 1)
+        return tf.nest.map_structure(lambda x: tf.gather(x, rows) if x.shape.rank else x, arguments)
 
     def gather(parts: Any) -> tf.Tensor:
         dtype = strategy.experimental_local_results(parts)[0].dtype
@@ -46,4 +43,5 @@ def _run(strategy: tf.distribute.Strategy, function: Callable[..., Any], argumen
             parts = strategy.run(lambda part: tf.cast(part, tf.int32), (parts,))
         return tf.cast(strategy.gather(parts, 0)[:size], dtype)
 
-    return tf.nest.map_structure(gather, strategy.run(on_replica, (arguments,)))
+    parts = strategy.experimental_distribute_values_from_function(part_for)
+    return tf.nest.map_structure(gather, strategy.run(function, parts))

@@ -16,20 +16,25 @@ def make_strategy(name: str = "auto", tpu: str = "local") -> tf.distribute.Strat
             in TF_CONFIG if there are several, or else every local GPU. It never looks for a TPU.
         tpu: A TPU's name or address, or "local" on a TPU VM.
     """
-    gpus = len(tf.config.get_visible_devices("GPU"))
+    gpus = tf.config.get_visible_devices("GPU")
     if name == "auto" and _worker_count() > 1:
         name = "multi_worker_mirrored"
     elif name == "auto":
-        name = "mirrored" if gpus > 1 else "one_device"
+        name = "mirrored" if len(gpus) > 1 else "one_device"
     if name == "one_device":
-        return tf.distribute.get_strategy()  # which takes the first GPU, and costs nothing
+        if len(gpus) > 1:  # or TensorFlow would reserve the memory of all
+            tf.config.set_visible_devices(gpus[0], "GPU")
+        return tf.distribute.get_strategy()
     if name == "multi_worker_mirrored" and not _worker_count():
         raise UserError("--strategy=multi_worker_mirrored needs the cluster in TF_CONFIG.")
 
     from official.common import distribute_utils  # takes seconds to import
 
+    all_reduce = "nccl" if gpus and name == "multi_worker_mirrored" else None
     try:
-        return distribute_utils.get_distribution_strategy(name, gpus, tpu_address=tpu)
+        return distribute_utils.get_distribution_strategy(
+            name, len(gpus), all_reduce, tpu_address=tpu
+        )
     except (ValueError, ImportError, tf.errors.OpError) as error:
         reason = getattr(error, "message", str(error)).strip().splitlines()[0]
         raise UserError(f"--strategy={name} cannot start: {reason}") from error

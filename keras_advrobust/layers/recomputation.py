@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from keras_advrobust.layers import stateless
 from keras_advrobust.layers.ordering import after
@@ -46,7 +45,7 @@ def recomputed(block: keras.Layer, *inputs: Any, **options: Any) -> Any:
     @tf.custom_gradient
     def forward(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable]:
         def backward(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
-            sources = [*tensors[: len(variables)], *_held_back(tensors[len(variables) :], upstream)]
+            sources = [*tensors[: len(variables)], *after(upstream, tensors[len(variables) :])]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch([source for source in sources if source.dtype.is_floating])
                 outputs = tf.nest.flatten(scopes.run(run, sources)[0])
@@ -61,11 +60,3 @@ def recomputed(block: keras.Layer, *inputs: Any, **options: Any) -> Any:
     outputs = forward(*stateless.read(variables), *tf.nest.flatten(inputs))
     stateless.assign(variables, updates)
     return tf.nest.pack_sequence_as(results[0], tf.nest.flatten(outputs))
-
-
-def _held_back(inputs: tuple[tf.Tensor, ...], upstream: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
-    """The inputs, but only once the backward pass has reached them."""
-    if tf.__internal__.get_enclosing_xla_context() is not None:
-        # XLA ignores control dependencies, and would merge the two runs into one.
-        return list(xla.optimization_barrier(*inputs, *upstream)[: len(inputs)])
-    return after(upstream, list(inputs))

@@ -9,9 +9,10 @@ import tensorflow as tf
 from keras_advrobust import distributed
 from keras_advrobust.attacks.lost_gradients import watching_gradients
 from keras_advrobust.layers import draws, fused, stateless
+from keras_advrobust.layers.nesting import all_layers
 from keras_advrobust.layers.precision import uses_float16
 from keras_advrobust.layers.recomputation import recomputing
-from keras_advrobust.layers.split_batch_norm import is_synchronized, moving_statistics, split_norms
+from keras_advrobust.layers.split_batch_norm import is_synchronized, moving_statistics
 from keras_advrobust.settings import require_count
 from keras_advrobust.step.micro_batches import sum_over_parts
 from keras_advrobust.step.replica_xla import ReplicaXla
@@ -75,8 +76,9 @@ class TrainingStep(keras.Model):
         if micro_batch_size is not None:
             require_count("MICRO_BATCH_SIZE", micro_batch_size)
         self.micro_batch_size, self.recompute = micro_batch_size, recompute
-        for norm in split_norms(self.network):
-            norm.synchronized |= synchronized_batch_norm
+        for layer in all_layers(self.network):
+            if synchronized_batch_norm and hasattr(layer, "synchronized"):
+                layer.synchronized = True
         strategy = self.distribute_strategy
         use_xla = fused.has_accelerator() if jit_compile == "auto" else bool(jit_compile)
         use_xla &= not isinstance(strategy, tf.distribute.TPUStrategy)  # which compiles by itself
@@ -99,6 +101,10 @@ class TrainingStep(keras.Model):
     def metrics(self) -> list[keras.Metric]:
         # Keras would add a second "loss" on compiling.
         return [*self.trackers, *([self._lost_gradients] if self._scales_loss else [])]
+
+    @property
+    def uses_xla(self) -> bool:
+        return bool(self.jit_compile) or self._replica_xla is not None
 
     def train_step(self, data: Any) -> Logs:
         gradients, logs = self.compute_gradients(data)

@@ -1,7 +1,6 @@
 """The evaluator that Orbit's Controller drives."""
 
 import functools
-import json
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from keras_advrobust.interfaces import Metrics, Task
 from keras_advrobust.layers.precision import precision
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.terminal import log
+from keras_advrobust.training.history import History
 from keras_advrobust.training.state import TrainingState
 
 
@@ -26,10 +26,7 @@ class Evaluator(orbit.AbstractEvaluator):
     ) -> None:
         super().__init__()
         self._task, self._state, self._run, self._sample = task, state, run, sample
-        # Every worker keeps the history, so that all decide alike without waiting for the file.
-        self._history: list[dict[str, Any]] = []
-        if run.has_checkpoint() and run.history.exists():
-            self._history = json.loads(run.history.read_bytes())
+        self.history = History.of(run)
 
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, float]:
         task, step = self._task, self._state.step
@@ -37,9 +34,7 @@ class Evaluator(orbit.AbstractEvaluator):
         with self._state.average.swapped_in(), precision(task.predictor.network, "float32"):
             metrics = task.validate()
             score: Any = functools.reduce(operator.getitem, task.score_path, metrics)
-            # A tie goes to the later weights, so a slow start does not count against patience.
-            is_best = all(score >= old["score"] for old in self._history if old["stage"] == stage)
-            self._history.append({"step": step, "stage": stage, "score": score, "best": is_best})
+            is_best = self.history.add(step, stage, score)
             if is_chief():
                 self._save(metrics | {"step": step, "stage": stage}, is_best)
             task.write_summaries(self._sample.get_single_element())
@@ -48,15 +43,10 @@ class Evaluator(orbit.AbstractEvaluator):
         return dict(_scalars(metrics))
 
     def is_up_to_date(self) -> bool:
-        return any(entry["step"] == self._state.step for entry in self._history)
-
-    def failures_since(self, step: int) -> int:
-        """How many of the latest validations in a row, all after `step`, were not the best."""
-        flags = [entry["best"] for entry in reversed(self._history) if entry["step"] > step]
-        return [*flags, True].index(True)
+        return any(entry["step"] == self._state.step for entry in self.history)
 
     def warn_if_an_earlier_stage_was_better(self) -> None:
-        history = self._history
+        history = self.history
         top = max(reversed(history), key=lambda entry: entry["score"])
         if top["stage"] != history[-1]["stage"]:
             log.warning(
@@ -78,7 +68,7 @@ class Evaluator(orbit.AbstractEvaluator):
             if metrics["stage"] != self._state.phases[-1].name:
                 write_bytes(run.best_of_stage(metrics["stage"]), model)
             write_json(run.metrics, metrics)
-        write_json(run.history, self._history)
+        write_json(run.history, self.history)
 
 
 def _scalars(metrics: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:

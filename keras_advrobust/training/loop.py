@@ -69,7 +69,7 @@ def train(
     execution, strategy = execution or Execution(), tf.distribute.get_strategy()
 
     with _holding(run), precision(task.predictor.network, execution.precision):
-        plan = plan_run(task.stages, run, steps)
+        plan = plan_run(task.stages, run, steps, patience)
         phases = list(_phases(task, plan, optimization or Optimization(), batch_size))
         state = TrainingState(phases, average_decay, execution)
         first_step = _start_or_resume(run, state, task.predictor)
@@ -113,7 +113,7 @@ def _run(
             eval_summary_dir=str(run.path / "validation") if writes else None,
         )
         for stop in [step for step in plan.validation_steps(evaluations) if step >= first_step]:
-            if patience is not None and evaluator.failures_since(plan.latest_start) >= patience:
+            if evaluator.history.has_stalled(plan.latest_start, patience):
                 log.info(
                     f"Stopping early: no better score in {patience} validations (train.patience)."
                 )

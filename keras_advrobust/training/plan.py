@@ -8,6 +8,7 @@ from typing import NamedTuple
 from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import Stage
 from keras_advrobust.run_folder import RunFolder
+from keras_advrobust.training.history import History
 
 
 class Plan(NamedTuple):
@@ -33,7 +34,7 @@ class Plan(NamedTuple):
         return sorted(ends | {step for step in even if all(abs(step - e) > margin for e in ends)})
 
 
-def plan_run(stages: Sequence[Stage], run: RunFolder, steps: int) -> Plan:
+def plan_run(stages: Sequence[Stage], run: RunFolder, steps: int, patience: int | None) -> Plan:
     """A run that goes on keeps its stages. A new length changes only the one that comes last."""
     planned = [math.floor(stage.share * steps) for stage in stages[:-1]]
     if not run.has_checkpoint():
@@ -55,8 +56,10 @@ def plan_run(stages: Sequence[Stage], run: RunFolder, steps: int) -> Plan:
             f"{run.path} holds a run whose stages do not suit this length. "
             "Choose another --model_dir."
         )
-    if done == plan.steps:
+    has_stopped = steps > plan.steps and History.of(run).has_stalled(plan.latest_start, patience)
+    is_finished = has_stopped or done == plan.steps
+    end = done if is_finished else steps
+    (plan.further_steps or plan.stage_steps)[-1] = end - plan.latest_start
+    if is_finished:
         plan.further_steps.append(steps - done)
-    else:
-        (plan.further_steps or plan.stage_steps)[-1] = steps - plan.latest_start
     return plan

@@ -19,6 +19,13 @@ from keras_advrobust.terminal import log
 from keras_advrobust.training.execution import Execution
 from keras_advrobust.training.weight_average import WeightAverage
 
+# These say nothing about the checkpoint, so they must not send a run back to an earlier one.
+_PASSING_FAULTS = (
+    tf.errors.UnavailableError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.PermissionDeniedError,
+)
+
 
 class Phase(NamedTuple):
     """A `Stage` made ready to run."""
@@ -98,6 +105,8 @@ class TrainingState:
                 self._checkpoint.restore(path).assert_consumed()
                 self._restore_loss_scales()
                 return
+            except _PASSING_FAULTS as error:
+                raise UserError(f"Cannot read {path} now: {error.message}") from error
             except (tf.errors.OpError, AssertionError, ValueError, RuntimeError, IndexError):
                 log.warning(f"The checkpoint {path} is damaged.")
         raise UserError(

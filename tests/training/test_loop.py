@@ -110,6 +110,18 @@ def test_more_steps_for_a_finished_run_make_a_further_stage_with_its_own_schedul
         run_toy(tmp_path, steps=8)
 
 
+def test_more_steps_for_a_run_that_stopped_early_make_a_further_stage_too(tmp_path):
+    def run(steps):
+        task = ToyTask()
+        task.validate = lambda: {"score": 1 / (1 + len(list(tmp_path.glob("history.json"))))}
+        return [
+            e["step"] for e in history_of(run_toy(tmp_path, steps, task, evaluations=4, patience=1))
+        ]
+
+    assert run(8) == run(8) == [2, 4]
+    assert run(16) == [2, 4, 7]
+
+
 def test_two_replicas_make_the_run_of_one_device(two_replicas, tmp_path):
     run_toy(tmp_path / "one", task=ToyTask(batch_norm=False))
     for steps in 8, 8:  # the second only restores
