@@ -21,7 +21,7 @@ from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import Targets
-from keras_advrobust.files import any_path
+from keras_advrobust.files import any_path, local_copy
 from keras_advrobust.interfaces import InputContext, Metrics, Stage
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.split_batch_norm import with_all_branches
@@ -94,9 +94,10 @@ class DetectionTask:
                 source = Detector.from_metadata(*run.load_model(task="detection"))
                 trained_on |= source.trained_on
             else:
-                source = pretrained.from_google_checkpoint(
-                    run.path, checkpoint_normalization, size, make_network
-                )
+                with local_copy(run.path) as checkpoint:
+                    source = pretrained.from_google_checkpoint(
+                        checkpoint, checkpoint_normalization, size, make_network
+                    )
             network = pretrained.with_new_classes(source, names, make_network)
         elif backbone_weights:
             network = pretrained.from_imagenet(len(names), backbone_weights, make_network)

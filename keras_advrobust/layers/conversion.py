@@ -16,6 +16,8 @@ from keras_advrobust.layers.split_batch_norm import (
     split_norms,
 )
 
+_UNBUILT = "it is not built. Call the model on a batch first"
+
 
 @keras.saving.register_keras_serializable("keras_advrobust")
 class BatchNormalization(SplitBatchNormalization):
@@ -51,10 +53,13 @@ def convert_to_plain(model: keras.Layer) -> None:
     The model then saves to a file that loads without this package.
     """
     for layer in all_layers(model):
-        is_ours = type(layer).__module__.partition(".")[0] == "keras_advrobust"
-        if is_ours and not isinstance(layer, SplitBatchNormalization):
+        is_split = isinstance(layer, SplitBatchNormalization)
+        if type(layer) in (SplitBatchNormalization, BatchNormalization):
+            if not layer.built:
+                raise UserError(f"Cannot convert {layer.name} in {model.name}: {_UNBUILT}.")
+        elif is_split or type(layer).__module__.partition(".")[0] == "keras_advrobust":
             raise UserError(
-                f"{layer.name} is keras-advrobust's own {type(layer).__name__}, which has no plain "
+                f"{type(layer).__name__} ({layer.name}) needs keras-advrobust, and has no plain "
                 "form. Pass the model that you converted, or use the export command."
             )
     for norm in split_norms(model):
@@ -64,9 +69,9 @@ def convert_to_plain(model: keras.Layer) -> None:
 
 def _obstacle(norm: keras.layers.BatchNormalization) -> str | None:
     if type(norm) is not keras.layers.BatchNormalization:
-        return f"it is a {type(norm).__name__}. Derive that class from SplitBatchNormalization"
+        return f"its class is {type(norm).__name__}. Use Keras's BatchNormalization itself"
     if not norm.built:
-        return "it is not built. Call the model on a batch first"
+        return _UNBUILT
     if getattr(norm, "renorm", False):
         return "renormalisation is not supported. Set renorm=False"
     if norm.variable_dtype != "float32":

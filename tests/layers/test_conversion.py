@@ -7,6 +7,7 @@ from keras.layers import BatchNormalization, Conv2D
 from keras_advrobust.detection import DetAdvProp, EfficientDet
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import (
+    SplitBatchNormalization,
     add_branch,
     convert_to_plain,
     convert_to_split,
@@ -165,7 +166,7 @@ class Traced(keras.Layer):
 @pytest.mark.parametrize(
     ("make_layer", "is_called", "message"),
     [
-        (OwnNorm, True, "it is a OwnNorm"),
+        (OwnNorm, True, "its class is OwnNorm"),
         (BatchNormalization, False, "not built"),
         (lambda: BatchNormalization(dtype="float64"), True, "float64"),
         (Traced, True, "is a tf.function"),
@@ -187,5 +188,8 @@ def test_mistakes_are_explained():
             call(no_norm)
     with pytest.raises(UserError, match="convert_to_split"):
         DetAdvProp(sequential())
-    with pytest.raises(UserError, match="own EfficientDet, which has no plain form"):
-        convert_to_plain(EfficientDet(1, "tiny"))
+    for layer in EfficientDet(1, "tiny"), type("OwnSplitNorm", (SplitBatchNormalization,), {})():
+        with pytest.raises(UserError, match="has no plain form"):
+            convert_to_plain(layer)
+    with pytest.raises(UserError, match="not built"):
+        convert_to_plain(SplitBatchNormalization())
