@@ -39,6 +39,7 @@ setup(
         "SimpleITK",
         "tensorboard",
         "tensorflow>=2.20",
+        "tensorflow-serving-api~=2.20.0",  # the warm-up format; later ones need a later TensorFlow
         "tf-models-official>=2.20",
     ],
     extras_require={

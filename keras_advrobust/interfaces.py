@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,12 +16,33 @@ from keras_advrobust.step import TrainingStep
 InputContext = tf.distribute.InputContext
 
 
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """A place in a video."""
+
+    number: int  # from 0
+    seconds: float
+    rate: float  # the video's frames a second
+    count: int  # the video's frames, as its header estimates them
+
+
 @dataclasses.dataclass
 class Prediction:
-    """The answer for one input."""
+    """The answer for an input, or for one frame of a video."""
 
-    record: dict[str, Any]  # goes to predictions.json
-    draw: Callable[[], Image.Image]  # the input, annotated with the answer
+    path: Path
+    record: dict[str, Any]  # goes to predictions.json; for a bad file, it holds only `error`
+    draw: Callable[[], Image.Image] | None = None  # the input, annotated with the answer
+    frame: Frame | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """An entry point of the SavedModel."""
+
+    function: Callable[[tf.Tensor], dict[str, tf.Tensor]]
+    spec: tf.TensorSpec
+    compared: Sequence[str]  # the outputs that rounding errors can change only slightly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +69,13 @@ class Predictor(Protocol):
     def open_exam(self, data: ExamData) -> Exam: ...
 
     def find_inputs(self, path: Path) -> list[Path]:
-        """Lists what `predict_file` can read at or under `path`."""
+        """Lists what `predict_files` can read at or under `path`: at least one input."""
 
-    def predict_file(self, path: Path) -> Prediction: ...
+    def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
+        """The answers in order, made as they are asked for."""
 
-    def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
-        """The serving functions and their inputs, with the default signature first."""
+    def signatures(self) -> Mapping[str, Signature]:
+        """With the default signature first."""
 
 
 class Task(Protocol):

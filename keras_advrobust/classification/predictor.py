@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 from scipy.special import softmax
 
@@ -17,15 +16,17 @@ from keras_advrobust.attacks.tracing import trace_for_any_batch
 from keras_advrobust.classification import scoring
 from keras_advrobust.classification.data import inputs
 from keras_advrobust.classification.data.datasets import load_evaluation_data
-from keras_advrobust.classification.data.loading import open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.exam import ClassificationExam, conventions
+from keras_advrobust.classification.file_batches import Loaded, file_batches
 from keras_advrobust.classification.saliency import draw_panels, overlay, saliency
+from keras_advrobust.classification.signatures import classifier_signatures
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Conventions, ExamData
 from keras_advrobust.files import any_path
-from keras_advrobust.interfaces import Metrics, Prediction
+from keras_advrobust.interfaces import Metrics, Prediction, Signature
+from keras_advrobust.prediction.streams import answer_of, named_records
 from keras_advrobust.terminal import log, warn_of
 
 _SLICES_DRAWN = 4
@@ -74,31 +75,33 @@ class SliceClassifier:
             "trained_on": sorted(self.trained_on),
         }
 
-    def predict(self, path: str | Path) -> dict[str, Any]:
-        """Classifies an image, a NIfTI file or a DICOM series.
+    def predict(self, source: str | Path) -> Any:
+        """Classifies an image, a NIfTI file, a DICOM series or a folder of them.
 
         Returns:
             `class_name` and `probabilities` by class; for a volume also `slices`, the same for
-            each selected slice with its number, counted from the feet.
+            each selected slice with its number, counted from the feet. For a folder that is not
+            one series, the list of records in predictions.json.
         """
-        return self.predict_file(Path(path)).record
+        path = Path(source)
+        paths = self.find_inputs(path)
+        predictions = self.predict_files(paths)
+        if paths == [path]:
+            return answer_of(next(predictions))
+        return list(named_records(path, predictions))
 
     def find_inputs(self, path: Path) -> list[Path]:
         with warn_of() as problems:
             return inputs.find_inputs(path, problems)
 
-    def predict_file(self, path: Path) -> Prediction:
-        with warn_of() as problems:
-            opened = open_input(path, self.preprocessing, problems)
-        images = opened.images(self.preprocessing)
-        probabilities = softmax(self.classifier.predict(images, scoring.BATCH), -1)
-        overall = probabilities.mean(0)
-        record = self._answer(overall)
-        if inputs.is_volume(path):
-            rows = zip(opened.slice_numbers, probabilities, strict=True)
-            record["slices"] = [{"slice": number} | self._answer(row) for number, row in rows]
-        most_telling = np.sort(np.argsort(-probabilities[:, overall.argmax()])[:_SLICES_DRAWN])
-        return Prediction(record, lambda: self.draw(images[most_telling]))
+    def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
+        for batch in file_batches(paths, self.preprocessing, scoring.BATCH):
+            readable = [item.images for item in batch if isinstance(item, Loaded)]
+            if readable:
+                logits = self.classifier.predict(np.concatenate(readable), scoring.BATCH)
+                parts = iter(np.split(softmax(logits, -1), np.cumsum(list(map(len, readable)))))
+            for item in batch:
+                yield self._prediction(item, next(parts)) if isinstance(item, Loaded) else item
 
     def draw(self, images: np.ndarray) -> Image.Image:
         """A row for each of [N, H, W, 3]: it and its saliency, and both after an attack."""
@@ -139,27 +142,17 @@ class SliceClassifier:
             log.warning(problem)
         return ClassificationExam(self.classifier, self._saliency, slices)
 
-    def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
-        def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._serve(image_bytes, self.preprocessing.from_bytes)
+    def signatures(self) -> Mapping[str, Signature]:
+        return classifier_signatures(self.network, self.class_names, self.preprocessing)
 
-        def pixels(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._serve(pixels, self.preprocessing.from_pixels)
-
-        def hounsfield(hounsfield: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._serve(hounsfield, self.preprocessing.from_hounsfield)
-
-        return {
-            "serving_default": (serving_default, tf.TensorSpec([None], tf.string, "image_bytes")),
-            "pixels": (pixels, tf.TensorSpec([None] * 4, tf.uint8, "pixels")),
-            "hounsfield": (hounsfield, tf.TensorSpec([None] * 3, tf.float32, "hounsfield")),
-        }
-
-    def _serve(self, items: tf.Tensor, prepare: Callable) -> dict[str, tf.Tensor]:
-        spec = tf.TensorSpec([*self.preprocessing.size, 3])
-        logits = self.network(tf.map_fn(prepare, items, fn_output_signature=spec), training=False)
-        names = tf.gather(list(self.class_names), tf.argmax(logits, -1))
-        return {"probabilities": tf.nn.softmax(logits), "class_name": names}
+    def _prediction(self, loaded: Loaded, probabilities: np.ndarray) -> Prediction:
+        overall = probabilities.mean(0)
+        record = self._answer(overall)
+        if loaded.slice_numbers is not None:
+            rows = zip(loaded.slice_numbers, probabilities, strict=True)
+            record["slices"] = [{"slice": number} | self._answer(row) for number, row in rows]
+        most_telling = np.sort(np.argsort(-probabilities[:, overall.argmax()])[:_SLICES_DRAWN])
+        return Prediction(loaded.path, record, lambda: self.draw(loaded.images[most_telling]))
 
     def _answer(self, probabilities: np.ndarray) -> dict[str, Any]:
         return {

@@ -3,6 +3,7 @@
 from absl import flags
 
 from keras_advrobust.cli import common_flags
+from keras_advrobust.cli.process import _muted
 from keras_advrobust.terminal import log
 
 
@@ -17,4 +18,6 @@ def run(values: flags.FlagValues) -> None:
 
     predictor = common_flags.load_predictor(values)
     common_flags.require_output_folder(values)
-    log.info(f"Exported to {export(predictor, values.output)}.")
+    with _muted():  # the check's session prints a notice that ignores the log level
+        version = export(predictor, values.output)
+    log.info(f"Exported to {version}. It agrees with the Keras model.")

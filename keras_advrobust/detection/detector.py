@@ -1,27 +1,29 @@
 """A trained network together with its classes, preprocessing and postprocessing."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from keras_advrobust import images as image_files
 from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.splits import open_for_evaluation
-from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.exam import CONVENTIONS, DetectionExam
-from keras_advrobust.detection.inference import Inference, describe, unbatch
+from keras_advrobust.detection.file_detection import FileDetection, find_inputs
+from keras_advrobust.detection.inference import Inference
 from keras_advrobust.detection.metrics import CocoScores
 from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.scoring import Scorer
+from keras_advrobust.detection.signatures import detector_signatures
 from keras_advrobust.detection.transfer import shared_classes
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Cell, Conventions, ExamData
-from keras_advrobust.interfaces import Metrics, Prediction
+from keras_advrobust.interfaces import Metrics, Prediction, Signature
+from keras_advrobust.prediction.streams import answer_of, named_records
+from keras_advrobust.prediction.video import is_video
 from keras_advrobust.terminal import track
 
 
@@ -46,15 +48,10 @@ class Detector:
     trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __post_init__(self) -> None:
-        specs = {
-            "canvas": tf.TensorSpec([None, *self.image_size, 3]),
-            "scale": tf.TensorSpec([None, 2]),
-            "size": tf.TensorSpec([None, 2]),
-        }
         self._inference = Inference(
             self.network, self.image_size, len(self.classes), self.max_detections
         )
-        self._detect = tf.function(self._inference.detect, [specs], autograph=False)
+        self._files = FileDetection(self._inference, self.classes)
         self._scorer = Scorer(self._inference)
 
     @classmethod
@@ -75,31 +72,31 @@ class Detector:
             "trained_on": sorted(self.trained_on),
         }
 
-    def predict(self, image: str | Path | np.ndarray) -> list[dict[str, Any]]:
-        """Detects objects in an image file, or in uint8 RGB pixels [H, W, 3].
+    def predict(self, source: str | Path | np.ndarray) -> Any:
+        """Detects objects in uint8 RGB pixels [H, W, 3], an image file, a folder or a video.
 
         Returns:
-            Best first, each with `box` (ymin, xmin, ymax, xmax in the image's pixels), `score`,
-            `class_id` and `class_name`.
+            For one image, its detections, best first, each with `box` (ymin, xmin, ymax, xmax in
+            the image's pixels), `score`, `class_id` and `class_name`. For a folder, the list of
+            records in predictions.json. For a video, an iterator of them, one a frame.
         """
-        if isinstance(image, str | Path):
-            image = image_files.read_image(Path(image))
-        pixels = np.asarray(image)
-        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] != 3:
-            raise UserError(
-                f"An image must be uint8 RGB [height, width, 3], not {pixels.dtype} {pixels.shape}."
-            )
-        batch = {name: value[None] for name, value in self._inference.prepare(pixels).items()}
-        return describe(next(unbatch(self._detect(batch))), self.classes, self.score_threshold)
+        if not isinstance(source, str | Path):
+            return self._files.in_pixels(_checked(np.asarray(source)), self.score_threshold)
+        path = Path(source)
+        predictions = self.predict_files(self.find_inputs(path))
+        if path.is_dir():
+            return list(named_records(path, predictions))
+        first = next(predictions)
+        answer = answer_of(first)
+        if is_video(path):
+            return named_records(path, itertools.chain([first], predictions))
+        return answer["detections"]
 
     def find_inputs(self, path: Path) -> list[Path]:
-        return image_files.list_images(path) if path.is_dir() else [path]
+        return find_inputs(path)
 
-    def predict_file(self, path: Path) -> Prediction:
-        pixels = image_files.read_image(path).numpy()
-        found = self.predict(pixels)
-        record = {"height": pixels.shape[0], "width": pixels.shape[1], "detections": found}
-        return Prediction(record, lambda: draw_detections(pixels, found))
+    def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
+        return self._files.in_files(paths, self.score_threshold)
 
     def score(self, dataset: DetectionSet) -> CocoScores:
         """Scores a set whose classes are this detector's."""
@@ -119,32 +116,13 @@ class Detector:
         scorer = Scorer(self._inference.restricted_to(channels))
         return DetectionExam(scorer, dataset, self.score_threshold)
 
-    def signatures(self) -> Mapping[str, tuple[Callable[..., Any], tf.TensorSpec]]:
-        def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._serve(image_bytes, image_files.decode_image)
+    def signatures(self) -> Mapping[str, Signature]:
+        return detector_signatures(self._inference, self.classes, self.score_threshold)
 
-        def pixels(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._serve(pixels, tf.identity)
 
-        return {
-            "serving_default": (serving_default, tf.TensorSpec([None], tf.string, "image_bytes")),
-            "pixels": (pixels, tf.TensorSpec([None, None, None, 3], tf.uint8, "pixels")),
-        }
-
-    def _serve(self, inputs: tf.Tensor, to_pixels: Callable) -> dict[str, tf.Tensor]:
-        (batch_specs,) = self._detect.input_signature
-        specs = {name: tf.TensorSpec(spec.shape[1:]) for name, spec in batch_specs.items()}
-        prepared = tf.map_fn(
-            lambda item: self._inference.prepare(to_pixels(item)), inputs, fn_output_signature=specs
+def _checked(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] != 3 or not pixels.size:
+        raise UserError(
+            f"An image must be uint8 RGB [height, width, 3], not {pixels.dtype} {pixels.shape}."
         )
-        found = self._detect(prepared)
-        kept = (found["scores"] >= self.score_threshold) & (found["scores"] > 0)
-        ids = tf.constant(list(self.classes), tf.int64)
-        names = tf.constant(list(self.classes.values()))
-        return {
-            "detection_boxes": tf.where(kept[..., None], found["boxes"], 0.0),
-            "detection_scores": tf.where(kept, found["scores"], 0.0),
-            "detection_classes": tf.where(kept, tf.gather(ids, found["classes"]), -1),
-            "detection_class_names": tf.where(kept, tf.gather(names, found["classes"]), ""),
-            "num_detections": tf.math.count_nonzero(kept, 1, dtype=tf.int32),
-        }
+    return pixels

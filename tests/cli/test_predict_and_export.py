@@ -1,8 +1,8 @@
-import io
 import json
 import shutil
 import subprocess
 import sys
+import urllib.error
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,9 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import keras_advrobust
 from keras_advrobust.cli import main
+from tests.prediction.videos import read_video, write_video
+from tests.serving.awkward_images import write_awkward_images
+from tests.serving.rest_mock import manuals_client
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +29,11 @@ def inputs(shapes, tmp_path_factory):
     exif[0x0112] = 6
     third.resize((150, 170)).rotate(90, expand=True).save(folder / "c.JPG", exif=exif)
     return folder
+
+
+@pytest.fixture(scope="module")
+def detector(trained):
+    return keras_advrobust.load(trained)
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +85,50 @@ def test_saved_model_cli_agrees_with_predict(exported, inputs, predictions, batc
     assert_same_answers(outputs, records)
 
 
-def test_pixels_signature_and_python_api_agree(exported, trained, inputs, predictions):
-    pixels = np.asarray(Image.open(io.BytesIO((inputs / "a.jpg").read_bytes())))
+def test_pixels_signature_and_python_api_agree(exported, detector, inputs, predictions):
+    pixels = np.asarray(Image.open(inputs / "a.jpg"))
     outputs = tf.saved_model.load(exported).signatures["pixels"](pixels=pixels[None])
     assert_same_answers({name: value.numpy() for name, value in outputs.items()}, predictions[:1])
-    assert keras_advrobust.load(trained).predict(inputs / "a.jpg") == predictions[0]["detections"]
+    assert detector.predict(inputs) == predictions
 
 
-def test_export_holds_only_what_a_stock_server_runs(exported, trained):
+def test_the_manuals_client_gets_predicts_answers_on_awkward_images(
+    exported, detector, inputs, tmp_path
+):
+    shown = write_awkward_images(tmp_path, Image.open(inputs / "a.jpg").resize((150, 130)))
+    records = {record["file"]: record for record in detector.predict(tmp_path)}
+    with manuals_client(exported) as ask:
+        answers = ask([tmp_path / name for name in shown])
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            ask([tmp_path / "dark16.png"])
+    assert b"all but black" in refusal.value.read()
+    assert "all but black" in records["dark16.png"]["error"]
+    outputs = {name: np.array([answer[name] for answer in answers]) for name in answers[0]}
+    outputs["detection_class_names"] = np.char.encode(outputs["detection_class_names"])
+    assert_same_answers(outputs, [records[name] for name in shown])
+    for name, pixels in shown.items():
+        as_seen = [found["score"] for found in detector.predict(pixels)]
+        scores = [found["score"] for found in records[name]["detections"]]
+        np.testing.assert_allclose(scores, as_seen, atol=0.01)  # JPEG decoders differ by a level
+
+
+def test_a_phones_video_gets_the_boxes_of_its_upright_frames(trained, detector, inputs, tmp_path):
+    upright = np.asarray(Image.open(inputs / "a.jpg").resize((160, 128)))
+    video = write_video(tmp_path / "clip.MOV", [np.rot90(upright)] * 5, clockwise=90)
+    flags = f"--model_dir={trained}", f"--input={video}", f"--output={tmp_path}"
+    assert main(["predict", *flags]) == 0
+    records = json.loads((tmp_path / "predictions.json").read_text())
+    assert [record["frame"] for record in records] == [0, 1, 2, 3, 4]
+    expected = detector.predict(upright)[0]
+    for record in records:
+        alike = [d for d in record["detections"] if d["class_id"] == expected["class_id"]]
+        assert min(np.abs(np.subtract(d["box"], expected["box"])).max() for d in alike) < 3
+    frames, _ = read_video(tmp_path / "annotated/clip.MOV.mp4")
+    assert frames.shape == (5, 128, 160, 3)
+    assert np.abs(frames[0].astype(int) - upright).max() > 100  # the boxes
+
+
+def test_export_holds_only_what_a_stock_server_runs(exported, detector):
     model = saved_model_pb2.SavedModel.FromString((exported / "saved_model.pb").read_bytes())
     functions = model.meta_graphs[0].graph_def.library.function
     nodes = [node for function in functions for node in function.node_def]
@@ -93,7 +137,7 @@ def test_export_holds_only_what_a_stock_server_runs(exported, trained):
         assert "_gradient_op_type" not in item.attr
         assert not ("_XlaMustCompile" in item.attr and item.attr["_XlaMustCompile"].b)
     variables = tf.saved_model.load(exported).variables
-    plain = keras_advrobust.load(trained).network
+    plain = detector.network
     assert sum(np.prod(variable.shape) for variable in variables) == plain.count_params()
 
 

@@ -1,0 +1,53 @@
+"""What both tasks need to answer a stream of files, of which some may be bad."""
+
+import concurrent.futures
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.interfaces import Prediction
+
+Item = TypeVar("Item")
+
+
+def in_background(batches: Iterator[list[Item]]) -> Iterator[list[Item]]:
+    """Makes the next batch on another thread, and on the CPU, while this one is in use."""
+
+    def advance() -> list[Item] | None:
+        with tf.device("CPU"):
+            return next(batches, None)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(advance)
+        while batch := coming.result():
+            coming = pool.submit(advance)
+            yield batch
+
+
+def or_failure(read: Callable[[Path], Item], path: Path) -> Item | Prediction:
+    """What `read` returns, or for a bad file a prediction that says what is wrong with it."""
+    try:
+        return read(path)
+    except UserError as error:
+        return Prediction(path, {"error": str(error)})
+    except OSError as error:
+        return Prediction(path, {"error": f"{path} cannot be read ({error.strerror})."})
+
+
+def answer_of(prediction: Prediction) -> dict[str, Any]:
+    """The record, for a caller who asked about this file alone."""
+    if "error" in prediction.record:
+        raise UserError(prediction.record["error"])
+    return prediction.record
+
+
+def name_in(source: Path, path: Path) -> str:
+    return path.absolute().name if path == source else path.relative_to(source).as_posix()
+
+
+def named_records(source: Path, predictions: Iterable[Prediction]) -> Iterator[dict[str, Any]]:
+    """The entries of predictions.json for the inputs at or under `source`."""
+    return ({"file": name_in(source, each.path)} | each.record for each in predictions)
