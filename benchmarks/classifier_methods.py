@@ -7,30 +7,42 @@ go on where it stopped. All runs use sars_small_cap.gin.
 """
 
 import json
+import multiprocessing
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import keras_advrobust
 from keras_advrobust import cli
-from keras_advrobust.cli.process import prepare_process
 from keras_advrobust.files import write_json
 
 CLEAN_EPOCHS, WARM_UP_EPOCHS, METHOD_EPOCHS = 6, 24, 3
+OVERLAYS = Path(__file__).parents[1] / "gin_configs/baselines"
 
 
 def train_and_score(run: Path, data: str, overlays: Sequence[str], *params: str) -> dict[str, Any]:
-    import keras_advrobust
-
+    """Each run gets a process of its own: TensorFlow's traces would pile up in a shared one."""
     scores = run / "test.json"
     if not scores.exists():
         flags = [f"--gin_file={name}" for name in ("sars_small_cap", *overlays)]
         flags += [f"--gin_params={param}" for param in ("train.evaluations=1", *params)]
-        if status := cli.main(["train", f"--data={data}", f"--model_dir={run}", *flags]):
-            sys.exit(status)
-        model = keras_advrobust.load(run)
-        write_json(scores, model.evaluate(data, "test", attacks=["pgd"], budgets=[]))
+        process = multiprocessing.get_context("spawn").Process(
+            target=_train_and_score, args=(run, data, flags, scores)
+        )
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(process.exitcode)
     return json.loads(scores.read_bytes())
+
+
+def _train_and_score(run: Path, data: str, flags: Sequence[str], scores: Path) -> None:
+    if status := cli.main(["train", f"--data={data}", f"--model_dir={run}", *flags]):
+        sys.exit(status)
+    write_json(
+        scores, keras_advrobust.load(run).evaluate(data, "test", attacks=["pgd"], budgets=[])
+    )
 
 
 def print_row(name: str, metrics: dict[str, Any]) -> None:
@@ -44,16 +56,13 @@ def print_row(name: str, metrics: dict[str, Any]) -> None:
 
 
 def main(data: str, folder: str, *names: str) -> None:
-    prepare_process()
-    from keras_advrobust.cli.config import SHIPPED
-
     clean, warm = (Path(folder, name).resolve() for name in ("clean", "warm_start"))
     print("| Run | Clean | PGD-10 |\n|---|---|---|")
     metrics = train_and_score(clean, data, ["baselines/plain"], f"EPOCHS={CLEAN_EPOCHS}")
     print_row("Clean stage", metrics)
     params = f"INIT_FROM={str(clean)!r}", "Curriculum.clean_share=0", "Curriculum.fast_share=1"
     print_row("Warm start", train_and_score(warm, data, [], f"EPOCHS={WARM_UP_EPOCHS}", *params))
-    for name in names or ["cap", *sorted(path.stem for path in SHIPPED.glob("baselines/*.gin"))]:
+    for name in names or ["cap", *sorted(path.stem for path in OVERLAYS.glob("*.gin"))]:
         metrics = train_and_score(
             Path(folder, name),
             data,
