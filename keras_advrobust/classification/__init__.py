@@ -1,5 +1,7 @@
 """Robust CT classification: CAP, the methods it is compared with, data and metrics."""
 
+from typing import Any
+
 from keras_advrobust.backbones.deit import DeiT
 from keras_advrobust.backbones.visformer import Visformer
 from keras_advrobust.classification.augmentations import (
@@ -30,7 +32,7 @@ from keras_advrobust.classification.task import ClassificationTask
 _METHODS = FastAdversarialTraining, AdversarialTraining, TRADES, AVmixup, HAT, FAT, AWP, MMA, SCORE
 
 # What a config can set up, each with the arguments that the code passes itself.
-CONFIGURABLE = {
+CONFIGURABLE: dict[Any, tuple[str, ...]] = {
     **{method: ("network", *method.run_arguments) for method in _METHODS},
     **dict.fromkeys([APRS, AutoAugment, CutMix, CutOut, FACT, Mixup], ()),
     CAP: ("network", "kernels", *CAP.run_arguments),

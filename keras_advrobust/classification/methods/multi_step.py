@@ -59,8 +59,8 @@ class MultiStepMethod(TrainingMethod):
         if self.attack_ramp_steps:
             added = (steps - 1) * self.steps_taken() // self.attack_ramp_steps
             steps = tf.minimum(1 + added, steps)
-        settings = {"radius": self.radius, "step_size": self.step_size * LEVEL, "steps": steps}
-        return ascend(objective, images, start, **settings | options)
+        options = {"radius": self.radius, "step_size": self.step_size * LEVEL, **options}
+        return ascend(objective, images, start, steps=steps, **options)
 
 
 def uniform_start(samples: Samples, radius: float | tf.Tensor) -> tf.Tensor:
