@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -13,7 +13,7 @@ from PIL import Image
 from keras_advrobust.exam import Conventions, Exam, ExamData, Metrics
 from keras_advrobust.step import TrainingStep
 
-InputContext = tf.distribute.InputContext
+InputContext: TypeAlias = tf.distribute.InputContext
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +85,7 @@ class Task(Protocol):
     predictor: Predictor  # holds the network that the stages train
     backbone_variables: Sequence[keras.Variable]  # may train at a lower rate
     training_size: int
+    validated_on: set[str]  # see `input_keys`
     score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
 
     def batches(

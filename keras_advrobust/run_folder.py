@@ -68,11 +68,11 @@ class RunFolder:
             raise UserError(f"{self.path} is already in use. Choose another --model_dir.")
 
     def create(
-        self, config: str, predictor: Predictor, plan: Mapping[str, Any] | None = None
+        self, config: str, predictor: Predictor, training: Mapping[str, Any] | None = None
     ) -> None:
         metadata = predictor.metadata()
         identity = {key: metadata[key] for key in ("task", "classes", "trained_on")}
-        manifest = {"format_version": FORMAT_VERSION, **(plan or {}), **identity}
+        manifest = {"format_version": FORMAT_VERSION, **(training or {}), **identity}
         write_json(self.manifest, manifest)
         write_text(self.config, config)
 

@@ -90,6 +90,7 @@ class ClassificationTask:
         self.flip, self.augmentation = flip, augmentation
         self.training_set = loaded.train
         self.validation_set = loaded.val.at_most(validation_slices)
+        self.validated_on = set(map(key_of_path, {each.path for each in loaded.val.samples}))
         self.training_size = len(loaded.train)
         names, size = loaded.class_names, loaded.preprocessing.size
         trained_on = set(map(key_of_path, {sample.path for sample in loaded.train.samples}))

@@ -1,6 +1,7 @@
 """The training step that every classification method shares."""
 
 import contextlib
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import keras
@@ -129,15 +130,17 @@ class TrainingMethod(TrainingStep):
                 f"Give each image one integer class index, or {self.num_classes} probabilities."
             )
         images = tf.cast(images, tf.float32)
+        is_scaled = tf.reduce_max(tf.abs(images - 0.5)) < 0.501  # room for a resize's rounding
+        is_labelled = tf.reduce_all(tf.abs(tf.reduce_sum(targets, axis=-1) - 1) < 0.01)
         tf.debugging.Assert(
-            tf.reduce_max(tf.abs(images - 0.5)) < 0.501,  # leaves room for a resize's rounding
-            ["Scale the images to [0, 1]: the network normalises them itself."],
+            is_scaled, ["Scale the images to [0, 1]: the network normalises them itself."]
         )
         tf.debugging.Assert(
-            tf.reduce_all(tf.abs(tf.reduce_sum(targets, axis=-1) - 1) < 0.01),
+            is_labelled,
             [f"Number the labels from 0 to {self.num_classes - 1}, or make each row add up to 1."],
         )
-        return images, targets
+        # XLA drops assertions. A loss of NaN is the next best alarm.
+        return images, tf.where(is_scaled & is_labelled, targets, math.nan)
 
 
 def global_size(images: tf.Tensor) -> tf.Tensor:

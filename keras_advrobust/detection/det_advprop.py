@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from keras_advrobust import distributed
 from keras_advrobust.detection.losses import DetectionLoss
-from keras_advrobust.detection.max_max_attack import MaxMaxAttack, PerImageLosses
+from keras_advrobust.detection.max_max_attack import AttackResult, MaxMaxAttack, PerImageLosses
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers import MAIN, add_branch, draws, norm_mode
+from keras_advrobust.layers import MAIN, add_branch, draws, norm_mode, split_norms
 from keras_advrobust.layers.ordering import after
 from keras_advrobust.step import Gradients, Logs, TrainingStep
 
@@ -90,22 +90,33 @@ class DetAdvProp(TrainingStep):
 
     def compute_gradients(self, data: tuple[tf.Tensor, Any]) -> tuple[Gradients, Logs]:
         images, targets = _without_sample_weight(data)
+        if self.auxiliary_weights and not split_norms(self.network):
+            raise UserError("The network was made plain again, so this DetAdvProp cannot train it.")
         samples = _Samples(images, targets, self.sample_seeds(images))
         normalizer = self._normalizer(images, targets)
         gradients, logs = self.sum_over_batch(self._algorithm_1, samples, normalizer)
-        logs["decay_loss"] = tf.constant(0.0)
-        for index, weight in enumerate(self.trainable_weights):
-            if weight.ndim > 1:
-                kernel = tf.convert_to_tensor(weight)
-                gradients[index] += self.weight_decay * kernel
-                logs["decay_loss"] += tf.nn.l2_loss(kernel)
-        logs["decay_loss"] *= self.weight_decay
+        logs["decay_loss"] = self._add_weight_penalties(gradients)
         logs["loss"] = tf.add_n([logs[n] for n in (*_LOSSES, *_ADVERSARIAL_LOSSES) if n in logs])
         if self.attacks:
             before, attacked = logs.pop("before"), logs.pop("attacked")
             logs["attack_loss_rise"] = tf.math.divide_no_nan(logs.pop("after") - before, before)
             logs |= {name: logs[name] / attacked for name in logs if name.endswith("_wins")}
         return gradients, logs
+
+    def _add_weight_penalties(self, gradients: Gradients) -> tf.Tensor:
+        """Adds the gradients of weight decay and of the weights' regularizers. Returns the loss."""
+        squares, penalty = [0.0], tf.constant(0.0)
+        for index, weight in enumerate(self.trainable_weights):
+            if weight.ndim > 1:
+                kernel = tf.convert_to_tensor(weight)
+                gradients[index] += self.weight_decay * kernel
+                squares.append(tf.nn.l2_loss(kernel))
+            if weight.regularizer is not None:
+                with tf.GradientTape() as tape:
+                    term = weight.regularizer(weight)
+                gradients[index] += tape.gradient(term, weight.value)
+                penalty += term
+        return penalty + self.weight_decay * tf.add_n(squares)
 
     def _normalizer(self, images: tf.Tensor, targets: Any) -> tf.Tensor:
         if hasattr(self.detection_loss, "count_positives"):
@@ -115,7 +126,8 @@ class DetAdvProp(TrainingStep):
     def _algorithm_1(self, samples: _Samples, normalizer: tf.Tensor) -> tuple[Gradients, Logs]:
         """The logs are sums, which `compute_gradients` turns into rates."""
         clean, to_attack = self._split(samples)
-        scale, results = self.loss_scale() / normalizer, []
+        scale = self.loss_scale() / normalizer
+        results: list[AttackResult] = []
         passes = [_Pass(MAIN, clean, _size(samples) / _size(clean) / normalizer)]
         for number, attack in enumerate(self.attacks, start=1):
             images, targets, seeds = after(results, to_attack)

@@ -114,7 +114,7 @@ class MaxMaxAttack:
                 unrolled=is_synchronized(network),
             )
 
-        score_of = functools.partial(self.score, network, loss, targets=targets)
+        score_of: Callable = functools.partial(self.score, network, loss, targets=targets)
         if not (is_synchronized(network) or tf.executing_eagerly()):
             score_of = as_one_graph(score_of)
         best, best_score = finish(self.losses[0], after(gradients, gradients[0])), None

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_advrobust import distributed
 from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import Metrics, Predictor, Task
+from keras_advrobust.interfaces import Metrics, Task
 from keras_advrobust.layers.precision import precision
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_count, require_positive
@@ -72,7 +72,7 @@ def train(
         plan = plan_run(task.stages, run, steps, patience)
         phases = list(_phases(task, plan, optimization or Optimization(), batch_size))
         state = TrainingState(phases, average_decay, execution)
-        first_step = _start_or_resume(run, state, task.predictor)
+        first_step = _start_or_resume(run, state, task)
         batches = strategy.distribute_datasets_from_function(
             lambda context: task.batches(batch_size, seed, first_step, context)
         )
@@ -81,7 +81,8 @@ def train(
         if len(distributed.from_each_worker(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
         if distributed.is_chief():
-            run.create(config, task.predictor, plan._asdict())
+            record = plan._asdict() | {"validated_on": sorted(task.validated_on)}
+            run.create(config, task.predictor, record)
         with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
             trainer = Trainer(state, batches, batch_size, run, on_step)
             _run(trainer, evaluator, state, run, plan, evaluations, patience)
@@ -157,15 +158,23 @@ def _phases(task: Task, plan: Plan, optimization: Optimization, batch_size: int)
             yield Phase(stage.name, stage.make_model(length), optimizer, length + sum(further))
 
 
-def _start_or_resume(run: RunFolder, state: TrainingState, predictor: Predictor) -> int:
+def _start_or_resume(run: RunFolder, state: TrainingState, task: Task) -> int:
     if not run.has_checkpoint():
         return 0
-    manifest = run.read_manifest()
-    before, now = set(manifest["trained_on"]), predictor.trained_on
-    is_same_data = len(before & now) >= _SAME_DATA_SHARE * max(len(before), len(now))
+    manifest, predictor = run.read_manifest(), task.predictor
+    is_same_data = _are_alike(set(manifest["trained_on"]), predictor.trained_on)
     if not is_same_data or manifest["classes"] != predictor.metadata()["classes"]:
         raise UserError(f"{run.path} was trained on other data. Choose another --model_dir.")
-    predictor.trained_on |= before
+    if not _are_alike(set(manifest["validated_on"]), task.validated_on):
+        raise UserError(
+            f"{run.path} was validated on other data, so its best score would not compare. "
+            f"Choose another --model_dir, with INIT_FROM='{run.path}' to go on from its best model."
+        )
+    predictor.trained_on |= set(manifest["trained_on"])
     state.restore(run.checkpoints)
     log.info(f"Resuming {run.path} at step {state.step}.")
     return state.step
+
+
+def _are_alike(before: set[str], now: set[str]) -> bool:
+    return len(before & now) >= _SAME_DATA_SHARE * max(len(before), len(now))

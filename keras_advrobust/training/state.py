@@ -89,7 +89,7 @@ class TrainingState:
             (o.dynamic_scale.numpy(), o.step_counter.numpy()) if o else (0, 0)
             for o in self._scalers()
         ]
-        self._loss_scales.assign(np.float32(scales))
+        self._loss_scales.assign(np.array(scales, np.float32))
         try:
             self._manager(folder).save(self.step)
         except tf.errors.OpError as error:

@@ -157,6 +157,18 @@ def test_a_loss_without_a_count_of_positives_is_averaged_over_the_images(toy_bat
     )
 
 
+def test_a_weight_s_own_regularizer_counts_once(toy_batch):
+    (plain_model, _), (model, _) = configured("cls"), configured("cls")
+    weight = model.network.trainable_weights[0]
+    weight.regularizer = keras.regularizers.L2(0.5)
+    for each in plain_model, model:
+        each.compile(GradientRecorder(0.0), micro_batch_size=2)
+        each.train_step(toy_batch)
+    index = [w is weight for w in model.trainable_weights].index(True)
+    added = gradients_of(model)[index] - gradients_of(plain_model)[index]
+    np.testing.assert_allclose(added, weight.numpy(), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "settings", [{"losses": "class"}, {"losses": []}, {"steps": 0}, {"object_anchors_only": True}]
 )

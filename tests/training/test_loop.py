@@ -122,6 +122,13 @@ def test_more_steps_for_a_run_that_stopped_early_make_a_further_stage_too(tmp_pa
     assert run(16) == [2, 4, 7]
 
 
+def test_a_run_does_not_resume_on_another_validation_set(whole):
+    task = ToyTask()
+    task.validated_on = set("abd")
+    with pytest.raises(UserError, match="validated on other data"):
+        run_toy(whole.path, task=task)
+
+
 def test_two_replicas_make_the_run_of_one_device(two_replicas, tmp_path):
     run_toy(tmp_path / "one", task=ToyTask(batch_norm=False))
     for steps in 8, 8:  # the second only restores

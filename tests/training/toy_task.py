@@ -19,6 +19,7 @@ LABELS = np.arange(10) % 2
 
 class ToyTask:
     training_size = len(IMAGES)
+    validated_on = frozenset("abc")
     score_path = ("score",)
     backbone_variables = ()
     naming_unreadable_inputs = contextlib.nullcontext
