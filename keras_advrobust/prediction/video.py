@@ -29,7 +29,7 @@ def read_frames(path: Path) -> Iterator[tuple[Frame, np.ndarray]]:
     capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
     if capture.get(cv2.CAP_PROP_FRAME_HEIGHT) * capture.get(cv2.CAP_PROP_FRAME_WIDTH) > MAX_PIXELS:
         raise UserError(f"{path} {TOO_MANY_PIXELS}")
-    if not capture.grab():
+    if not (capture.grab() and capture.retrieve()[0]):
         raise UserError(
             f"{path} is damaged, or is not a video that OpenCV can decode. Save it as H.264 in MP4."
         )
