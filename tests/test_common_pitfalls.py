@@ -31,7 +31,7 @@ def test_batches_of_one_without_a_weight_average_and_with_a_class_id_of_0(tmp_pa
             annotation["category_id"] = 0
         path.write_text(json.dumps(document))
     # At this size the coarsest level is one cell, so its BatchNorm sees a single value.
-    params = ["BATCH_SIZE=1", "IMAGE_SIZE=64", "STEPS=8", "train.average_decay=0.0"]
+    params = ["BATCH_SIZE=1", "IMAGE_SIZE=64", "STEPS=8", "train.average_decay=0"]
     params += ["train.evaluations=1", "DetAdvProp.attack=None"]
     flags = [f"--data={tmp_path}/data", f"--model_dir={tmp_path}/run", "--gin_file=demo.gin"]
     assert main(["train", *flags, *(f"--gin_params={param}" for param in params)]) == 0

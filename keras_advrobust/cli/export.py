@@ -3,7 +3,7 @@
 from absl import flags
 
 from keras_advrobust.cli import common_flags
-from keras_advrobust.cli.process import _muted
+from keras_advrobust.cli.process import muted
 from keras_advrobust.terminal import log
 
 
@@ -18,6 +18,6 @@ def run(values: flags.FlagValues) -> None:
 
     predictor = common_flags.load_predictor(values)
     common_flags.require_output_folder(values)
-    with _muted():  # the check's session prints a notice that ignores the log level
+    with muted():  # the check's session prints a notice that ignores the log level
         version = export(predictor, values.output)
     log.info(f"Exported to {version}. It agrees with the Keras model.")

@@ -19,7 +19,7 @@ def prepare_process(strategy: str = "one_device", tpu: str = "local") -> Any:
     is_quiet = _configure()
     if strategy in ("auto", "multi_worker_mirrored") and os.environ.get("TF_CONFIG"):
         log.info("Waiting for every worker in TF_CONFIG to start.")
-    with _muted() if is_quiet else contextlib.nullcontext():
+    with muted() if is_quiet else contextlib.nullcontext():
         import tensorflow as tf
 
         from keras_advrobust.distributed.strategies import make_strategy
@@ -48,7 +48,7 @@ def _configure() -> bool:
 
 
 @contextlib.contextmanager
-def _muted() -> Iterator[None]:
+def muted() -> Iterator[None]:
     """Some start-up notices, XLA's among them, ignore the log level. Each is printed only once."""
     original = os.dup(2)
     with open(os.devnull, "wb") as sink:  # noqa: PTH123

@@ -22,7 +22,7 @@ from keras_advrobust.detection import (
 from keras_advrobust.detection.efficientdet import VARIANTS
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.precision import set_precision
-from keras_advrobust.serving.export import export
+from keras_advrobust.serving.export import write_saved_model
 from keras_advrobust.step import TrainingStep
 from keras_advrobust.training import Execution, Optimization
 from keras_advrobust.training.state import Phase, TrainingState
@@ -70,7 +70,8 @@ def _training_step(
 def _detect(settings: Settings) -> Step:
     detector = _detector(settings)
     with tempfile.TemporaryDirectory() as folder:
-        exported = tf.saved_model.load(export(detector, Path(folder)))
+        write_saved_model(detector.network, detector.signatures(), Path(folder))
+        exported = tf.saved_model.load(folder)
     shape = [settings.batch, *detector.image_size, 3]
     pixels = tf.cast(tf.random.uniform(shape, 0, 256), tf.uint8)
     return lambda: int(exported.signatures["pixels"](pixels)["num_detections"][0])

@@ -150,7 +150,14 @@ class DetectionTask:
     def validate(self) -> Metrics:
         scores = self.predictor.score(self.validation_set)
         self.predictor.score_threshold = scores.best_threshold() or Detector.score_threshold
-        return scores.as_metrics() | {"score_threshold": self.predictor.score_threshold}
+        metrics = scores.as_metrics()
+        if metrics["clean"]["AP50"] == 0:
+            log.warning(
+                "No detection matches a validation box, so AP is 0. That is usual in the first "
+                "steps. If it lasts while the loss falls, the labels are the likely cause: "
+                "check_data --output=FOLDER draws them on their images."
+            )
+        return metrics | {"score_threshold": self.predictor.score_threshold}
 
     def write_summaries(self, batch: tuple[tf.Tensor, Targets]) -> None:
         encoded = itertools.islice(self.validation_set.source.read(), _PICTURES)

@@ -65,4 +65,4 @@ def norm_mode(
 def ramped_decay(decay: float, step: tf.Tensor) -> tf.Tensor:
     """Caps a moving average's decay so that it spans about the last tenth of the steps."""
     step = tf.cast(step, tf.float32)
-    return tf.minimum(decay, (1 + step) / (10 + step))
+    return tf.minimum(float(decay), (1 + step) / (10 + step))
