@@ -109,10 +109,9 @@ class SplitBatchNormalization(keras.layers.BatchNormalization):
         if not self.uses_batch_statistics(training):
             return _apply(inputs, axis, *self.scale_and_shift())
         branch, mode = self._active_branch(), current_mode()
-        is_shared = self.synchronized and replicas.replica_count() > 1
-        if is_shared or mask is not None or (inputs.shape.rank, axis) != (4, 3):
+        if self.synchronized or mask is not None or (inputs.shape.rank, axis) != (4, 3):
             mean, variance = _moments(tf.cast(inputs, tf.float32), axis, mask)
-            if is_shared:
+            if self.synchronized and replicas.replica_count() > 1:
                 mean, variance = _over_replicas(mean, variance)
             outputs = _apply(inputs, axis, *self._affine_map(branch, mean, variance))
         else:
@@ -211,9 +210,18 @@ def _copy(weight: keras.Variable) -> keras.Variable:
 
 def _moments(inputs: tf.Tensor, axis: int, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
     axes = [other for other in range(inputs.shape.rank) if other != axis]
-    if mask is None:
-        return tf.nn.moments(inputs, axes)
-    return tf.nn.weighted_moments(inputs, axes, tf.cast(mask, tf.float32)[..., None])
+    if mask is not None:
+        return tf.nn.weighted_moments(inputs, axes, tf.cast(mask, tf.float32)[..., None])
+
+    def mean_of(x: tf.Tensor) -> tf.Tensor:
+        # One long sum rounds so badly that gradients would vary by 1e-4 with the batch's split.
+        for other in reversed(axes):
+            x = tf.reduce_mean(x, other, keepdims=True)
+        return x
+
+    mean = mean_of(inputs)
+    variance = mean_of(tf.math.squared_difference(inputs, tf.stop_gradient(mean)))
+    return tf.reshape(mean, [-1]), tf.reshape(variance, [-1])
 
 
 def _over_replicas(mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
