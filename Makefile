@@ -17,7 +17,7 @@ test: install
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 lint: install
 	$(BIN)/ruff check .

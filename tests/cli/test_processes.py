@@ -90,9 +90,9 @@ def finish(command):
         assert [worker.wait(PATIENCE) for worker in workers] == [0, 0]
 
 
-def wait_for(path, workers):
+def wait_for(condition, workers):
     deadline = time.monotonic() + PATIENCE
-    while not path.exists():
+    while not condition():
         assert time.monotonic() < deadline
         assert all(worker.poll() is None for worker in workers)
         time.sleep(0.01)
@@ -178,16 +178,17 @@ def test_a_run_killed_again_and_again_ends_as_one_left_alone(train_command, tmp_
 
 
 def test_two_workers_resume_after_one_dies_or_is_told_to_stop(cap_command, tmp_path):
-    settings = "STEPS=45", "train.evaluations=3"
+    settings = "STEPS=30", "train.evaluations=2"
     command = cap_command(tmp_path / "killed", *settings)
     with two_workers(command) as workers:
-        wait_for(tmp_path / "killed/history.json", workers)
+        wait_for((tmp_path / "killed/history.json").exists, workers)
         workers[1].kill()
         assert workers[0].wait(PATIENCE) == 2
     with two_workers(command) as workers:
-        wait_for(tmp_path / "killed/checkpoints/ckpt-30.index", workers)
-        workers[1].terminate()
-        assert all(worker.wait(PATIENCE) != 0 for worker in workers)
+        # A second file of events appears once the loop has started again.
+        wait_for(lambda: len(list(tmp_path.glob("killed/train/*"))) == 2, workers)
+        workers[0].terminate()
+        assert [worker.wait(PATIENCE) for worker in workers] == [128 + signal.SIGTERM] * 2
     finish(command)
     finish(cap_command(tmp_path / "whole", *settings))
     np.testing.assert_equal(checkpointed(tmp_path / "killed"), checkpointed(tmp_path / "whole"))
