@@ -1,5 +1,6 @@
 """Unpacks zip and tar archives that may come from anywhere."""
 
+import contextlib
 import shutil
 import tarfile
 import zipfile
@@ -12,6 +13,7 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.limits import MAX_UNPACKED_BYTES
 
 Member = TypeVar("Member")
+_UTF8_FLAG = 0x800
 
 
 def is_archive(path: Path) -> bool:
@@ -23,8 +25,8 @@ def unpack(archive: Path, folder: Path) -> None:
     try:
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as zipped:
-                files = (member for member in zipped.infolist() if not member.is_dir())
-                members = ((member, member.filename, member.file_size) for member in files)
+                files = (m for m in zipped.infolist() if not m.filename.endswith(("/", "\\")))
+                members = ((member, _name_of(member), member.file_size) for member in files)
                 _extract(archive, members, zipped.open, folder)
         else:
             with tarfile.open(archive) as tar:
@@ -34,6 +36,14 @@ def unpack(archive: Path, folder: Path) -> None:
             f"Cannot unpack {archive}: {str(error).splitlines()[0]} Download it again, or unpack "
             "it yourself."
         ) from error
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 names without saying so, and Python then reads them as CP437."""
+    if not member.flag_bits & _UTF8_FLAG:
+        with contextlib.suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 def _tar_members(tar: tarfile.TarFile, archive: Path) -> Iterator[tuple[tarfile.TarInfo, str, int]]:

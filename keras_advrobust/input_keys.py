@@ -35,11 +35,11 @@ def unseen_indices(keys: Sequence[str], trained_on: Collection[str], origin: obj
     if not unseen:
         raise UserError(
             f"The model trained on all of {origin}. Give other data, "
-            "or --split=all to score it regardless."
+            "or --split=train (--split=all if it has no splits) to score it regardless."
         )
     if len(unseen) < len(keys):
         log.warning(
             f"Leaving out {len(keys) - len(unseen)} of the {len(keys)} images of {origin}, because "
-            "the model trained on them. --split=all takes them too."
+            "the model trained on them. --split=train or all takes them too."
         )
     return unseen

@@ -98,6 +98,16 @@ def test_links_oversized_and_damaged_archives_are_refused(folder, tmp_path, monk
             archives.unpack(tmp_path / name, folder)
 
 
+def test_zips_from_macos_and_powershell_keep_their_names(folder, tmp_path):
+    path = tmp_path / "set.zip"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("set\\", "")
+        archive.writestr("set\\cafXX.jpg", "pixels")
+    path.write_bytes(path.read_bytes().replace(b"XX", "é".encode()))  # UTF-8, but not flagged
+    archives.unpack(path, folder)
+    assert (folder / "set/café.jpg").read_text() == "pixels"
+
+
 def test_a_volume_that_claims_too_many_voxels_is_refused(tmp_path):
     path = tmp_path / "a.nii"
     sitk.WriteImage(sitk.GetImageFromArray(np.zeros((2, 2, 2), np.int16)), str(path))

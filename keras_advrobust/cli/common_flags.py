@@ -85,7 +85,6 @@ def load_predictor(values: flags.FlagValues) -> Any:
 
 def require_output_folder(values: flags.FlagValues) -> None:
     """Fails before the work rather than after it."""
-    runs = values.model_dir if isinstance(values.model_dir, list) else [values.model_dir]
-    if values.output.resolve() in [run.resolve() for run in runs]:
-        raise UserError("--output must not be the run folder itself. A folder inside it will do.")
+    if (values.output / "run.json").exists():
+        raise UserError("--output must not be a run folder itself. A folder inside it will do.")
     values.output.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import atomic_path
+from keras_advrobust.files import atomic_path, write_text
 from keras_advrobust.interfaces import Prediction, Predictor
 from keras_advrobust.prediction.streams import name_in, named_records
 from keras_advrobust.prediction.video import is_video, video_writer
@@ -31,6 +31,7 @@ def write_predictions(
 
     predictions = _with_progress(predictor.predict_files(inputs), inputs)
     if pictures:
+        _claim(annotated)
         predictions = _with_pictures(predictions, _picture_paths(source, inputs, annotated))
     errors = []
     with atomic_path(results) as draft, draft.open("w") as file:
@@ -45,6 +46,16 @@ def write_predictions(
     if errors:
         raise UserError(f"{errors[0]} {summary}")
     log.info(summary)
+
+
+def _claim(annotated: Path) -> None:
+    """Marks the folder as ours, so that a user's own folder of that name is never written to."""
+    mark = annotated.with_name(f".{annotated.name}")
+    if not mark.exists() and any(annotated.glob("*")):
+        raise UserError(
+            f"{annotated} holds files that predict did not write. Choose another output folder."
+        )
+    write_text(mark, "")
 
 
 def _with_progress(predictions: Iterable[Prediction], inputs: list[Path]) -> Iterator[Prediction]:

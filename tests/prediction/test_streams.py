@@ -107,6 +107,15 @@ def test_a_picture_that_cannot_be_written_loses_no_answer(detector, tmp_path, ca
     assert "a.mp4 cannot be written" in caplog.text
 
 
+def test_a_user_s_own_annotated_folder_is_not_written_to(detector, tmp_path):
+    for name in "a.png", "annotated/a.png":
+        writers.write_image(tmp_path / name, grey(100))
+    before = (tmp_path / "annotated/a.png").read_bytes()
+    with pytest.raises(UserError, match="files that predict did not write"):
+        write_predictions(detector, tmp_path, tmp_path)
+    assert [path.read_bytes() for path in tmp_path.glob("annotated/*")] == [before]
+
+
 def test_ct_inputs_get_the_answers_in_a_folder_that_they_get_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(scoring, "BATCH", 4)
     layers = [keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2)]
