@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,14 +6,21 @@ import hypothesis
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The tests' time goes to tracing small graphs, two processes at once. Threads would only spin.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+gc.set_threshold(100_000)
 
-import keras
-import tensorflow as tf
+import keras  # noqa: E402
+import tensorflow as tf  # noqa: E402
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=30, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+# As in the commands' training steps. Tests that start a process still meet the graph optimizer.
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+tf.debugging.disable_traceback_filtering()
 
 # Tests run on the CPU, split in two so that they can use two replicas.
 tf.config.set_visible_devices([], "GPU")

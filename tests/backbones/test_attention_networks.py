@@ -166,7 +166,7 @@ def test_other_implementations_give_the_same_gradients(variant, monkeypatch):
     images = timm_references.draw_images(network.image_size)
     expected = logits_and_gradients(network, images)
     if variant == "one_group_at_a_time":
-        monkeypatch.setattr(attention_ops, "_grouped_conv_has_gradient", lambda: False)
+        monkeypatch.setattr(attention_ops, "_grouped_conv_has_gradient", lambda dtype: False)
     with fast_gradients() if variant == "fast_gradients" else contextlib.nullcontext():
         found = logits_and_gradients(network, images)
     for value, reference in zip(*map(tf.nest.flatten, (found, expected)), strict=True):

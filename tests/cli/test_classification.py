@@ -170,7 +170,8 @@ def test_a_collapse_is_reported_and_training_images_are_not_scored(
 def test_a_longer_run_extends_only_the_last_stage(run, index, error_of, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
     assert main(train_command(folder, index, "STEPS=505", "EPSILON=4")) == 0
-    assert read(folder / "run.json")["stage_steps"] == [200, 200, 105]
+    manifest = read(folder / "run.json")
+    assert (manifest["stage_steps"], manifest["further_steps"]) == ([200, 200, 100], [5])
     assert read(folder / "history.json")[-1]["step"] == 505
     assert "stages do not suit" in error_of(train_command(folder, index, "STEPS=5000", "EPSILON=4"))
 
