@@ -173,7 +173,7 @@ def test_a_longer_run_extends_only_the_last_stage(run, index, error_of, tmp_path
     manifest = read(folder / "run.json")
     assert (manifest["stage_steps"], manifest["further_steps"]) == ([200, 200, 100], [5])
     assert read(folder / "history.json")[-1]["step"] == 505
-    assert "stages do not suit" in error_of(train_command(folder, index, "STEPS=5000", "EPSILON=4"))
+    assert "stages do not suit" in error_of(train_command(folder, index, "STEPS=9000", "EPSILON=4"))
 
 
 def test_check_data_tells_the_tasks_apart(index, shapes, capsys):
