@@ -14,7 +14,7 @@ install: .venv/installed
 	touch $@
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
 
 test-slow: install
 	$(BIN)/pytest -n 2 --dist worksteal -m slow

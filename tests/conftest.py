@@ -29,6 +29,17 @@ tf.config.set_logical_device_configuration(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests go to one process, and so do all files that need the `trained` run."""
+    shared_run = {item.path for item in items if "trained" in item.fixturenames}
+    for item in items:
+        group = (
+            "trained" if item.path in shared_run else f"{item.path.parent.name}.{item.path.stem}"
+        )
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)

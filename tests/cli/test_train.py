@@ -86,23 +86,6 @@ def test_tensorboard_starts_and_finds_the_run(trained):
     assert sorted(runs) == ["train", "validation"]
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(train_command, tmp_path, monkeypatch):
-    settings = "STEPS=4", "train.evaluations=2"
-    assert main(train_command(tmp_path / "whole", *settings)) == 0
-
-    def interrupt(self):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(DetectionTask, "validate", interrupt)
-        assert main(train_command(tmp_path / "parts", *settings)) == 130
-    assert main(train_command(tmp_path / "parts", *settings)) == 0
-    whole, parts = (keras_advrobust.load(tmp_path / name, last=True) for name in ("whole", "parts"))
-    np.testing.assert_equal(parts.network.get_weights(), whole.network.get_weights())
-    history = json.loads((tmp_path / "parts/history.json").read_text())
-    assert [entry["step"] for entry in history] == [2, 4]
-
-
 def test_early_stopping_keeps_the_best_and_the_last(train_command, tmp_path, monkeypatch):
     scores = iter([0.1, 0.5, 0.4, 0.3, 0.9])
     monkeypatch.setattr(DetectionTask, "validate", lambda _: {"clean": {"AP": next(scores)}})

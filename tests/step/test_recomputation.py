@@ -1,6 +1,7 @@
 import functools
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from keras_advrobust.detection import DetAdvProp, MaxMaxAttack
@@ -11,6 +12,7 @@ from tests.detection.small_training import SIZE, make_batch
 from tests.step.steps import cap, detector_with_drop_connect, gradients_of, take_step
 
 
+@pytest.mark.slow
 def test_gradients_and_statistics_are_those_without_it_with_drop_connect_on():
     def make():
         model = DetAdvProp(detector_with_drop_connect(), MaxMaxAttack(losses=["class"]))
@@ -38,6 +40,7 @@ def test_drop_connect_follows_the_sample_and_its_chance():
     assert not np.array_equal(last_factors(1900, step=1), factors[1900:])
 
 
+@pytest.mark.slow
 def test_it_works_with_synchronized_batch_norm(two_replicas):
     found, _ = take_step(cap, two_replicas, recompute=True, synchronized_batch_norm=True)
     assert relative_error(gradients_of(found), gradients_of(take_step(cap)[0])) < 1e-4

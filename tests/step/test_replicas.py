@@ -103,6 +103,7 @@ def test_the_whole_step_compiles_under_xla_on_one_device():
     assert_same_step(found, take_step(make, micro_batch_size=2))
 
 
+@pytest.mark.slow
 def test_fit_runs_on_compiled_replicas(two_replicas):
     with two_replicas.scope():
         model, batch = det_advprop()
