@@ -81,7 +81,7 @@ class TrainingMethod(TrainingStep):
 
     def compute_gradients(self, data: Any) -> tuple[Gradients, Logs]:
         samples = self.unpack(data)
-        size = global_size(samples.images)
+        size = distributed.global_size(samples.images)
         with self.perturbed_weights(samples):
             return self.sum_over_batch(self.loss_gradients, samples, size)
 
@@ -90,7 +90,9 @@ class TrainingMethod(TrainingStep):
         images, targets = self._checked(data)
         logits = self(images)
         losses = cross_entropy(targets, logits)
-        return self.track(distributed.total(_logs(losses, logits, targets, global_size(images))))
+        return self.track(
+            distributed.total(_logs(losses, logits, targets, distributed.global_size(images)))
+        )
 
     def ramp(self, steps: int) -> tf.Tensor | float:
         """Rises evenly from `1 / steps` at the first step to 1 at step `steps`, and stays there."""
@@ -141,11 +143,6 @@ class TrainingMethod(TrainingStep):
         )
         # XLA drops assertions. A loss of NaN is the next best alarm.
         return images, tf.where(is_scaled & is_labelled, targets, math.nan)
-
-
-def global_size(images: tf.Tensor) -> tf.Tensor:
-    """The number of images on all replicas, as float32."""
-    return distributed.total(tf.cast(tf.shape(images)[0], tf.float32))
 
 
 def _logs(losses: tf.Tensor, logits: tf.Tensor, targets: tf.Tensor, size: tf.Tensor) -> Logs:

@@ -121,7 +121,7 @@ class DetAdvProp(TrainingStep):
     def _normalizer(self, images: tf.Tensor, targets: Any) -> tf.Tensor:
         if hasattr(self.detection_loss, "count_positives"):
             return 1 + distributed.total(self.detection_loss.count_positives(targets))
-        return distributed.total(tf.cast(tf.shape(images)[0], tf.float32))
+        return distributed.global_size(images)
 
     def _algorithm_1(self, samples: _Samples, normalizer: tf.Tensor) -> tuple[Gradients, Logs]:
         """The logs are sums, which `compute_gradients` turns into rates."""

@@ -37,6 +37,11 @@ def total(tensors: Nest) -> Nest:
     return tf.nest.pack_sequence_as(tensors, shaped)
 
 
+def global_size(images: tf.Tensor) -> tf.Tensor:
+    """The number of images on all replicas, as float32."""
+    return total(tf.cast(tf.shape(images)[0], tf.float32))
+
+
 def stacked(tensor: tf.Tensor) -> tf.Tensor:
     """Every replica's value, as [replicas, ...]. Unlike `all_gather`, it has a gradient."""
     rows = tf.one_hot(first_sample(1), replica_count(), dtype=tensor.dtype)

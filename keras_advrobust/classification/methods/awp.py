@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
 from keras_advrobust.classification.network_outputs import require_built
-from keras_advrobust.classification.training_method import Samples, global_size
-from keras_advrobust.distributed import replicas
+from keras_advrobust.classification.training_method import Samples
+from keras_advrobust.distributed import global_size, replicas
 from keras_advrobust.errors import UserError
 from keras_advrobust.step import Gradients, Logs
 

@@ -10,7 +10,8 @@ from keras_advrobust.classification.distances import cross_entropy, kl_between
 from keras_advrobust.classification.guided_filter import self_guided_filter
 from keras_advrobust.classification.methods.attention_kernels import Kernels, kernel_groups
 from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
-from keras_advrobust.classification.training_method import Samples, global_size
+from keras_advrobust.classification.training_method import Samples
+from keras_advrobust.distributed import global_size
 from keras_advrobust.step import Gradients, Logs
 
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 from keras_advrobust.attacks.losses import is_fooled, log_odds_of_error
 from keras_advrobust.classification.distances import cross_entropy
 from keras_advrobust.classification.methods.multi_step import MultiStepMethod, uniform_start
-from keras_advrobust.classification.training_method import Samples, global_size
+from keras_advrobust.classification.training_method import Samples
+from keras_advrobust.distributed import global_size
 from keras_advrobust.errors import UserError
 from keras_advrobust.settings import require_count, require_positive
 from keras_advrobust.step import Gradients, Logs
