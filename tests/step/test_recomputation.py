@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.detection import DetAdvProp, MaxMaxAttack
+from keras_advrobust.detection import DetAdvProp, MaxMaxAttack, max_max_attack
 from keras_advrobust.layers import draws
 from keras_advrobust.layers.split_batch_norm import moving_statistics
 from tests.classification.small_training import flat, relative_error, small_deit
@@ -13,14 +13,25 @@ from tests.step.steps import cap, detector_with_drop_connect, gradients_of, take
 
 
 @pytest.mark.slow
-def test_gradients_and_statistics_are_those_without_it_with_drop_connect_on():
+def test_gradients_and_statistics_are_those_without_it_with_drop_connect_on(monkeypatch):
+    attack_gradients = []
+
     def make():
         model = DetAdvProp(detector_with_drop_connect(), MaxMaxAttack(losses=["class"]))
         for weight in model.auxiliary_weights:  # so that a lost mode flag would show
             weight.assign(weight * 1.1 + 0.05)
-        return model, make_batch(model.network.anchors(SIZE))
+        batch = make_batch(model.network.anchors(SIZE))
+        attack_gradients.append(tf.Variable(tf.zeros_like(batch[0])))
+        return model, batch
 
+    def fixed_step(images, gradient, *_):
+        # Rounding decides the sign of a gradient near 0, and so would change the attacked image.
+        attack_gradients[-1].assign(gradient)
+        return images[::-1]
+
+    monkeypatch.setattr(max_max_attack, "signed_step", fixed_step)
     plain, recomputing = (take_step(make, recompute=on)[0] for on in (False, True))
+    assert relative_error(attack_gradients[1:], attack_gradients[:1]) < 1e-5
     assert relative_error(gradients_of(recomputing), gradients_of(plain)) < 1e-5
     np.testing.assert_allclose(*(flat(moving_statistics(m)) for m in (plain, recomputing)), 1e-6)
 
