@@ -29,7 +29,7 @@ import keras_advrobust
 from keras_advrobust.corruptions import NAMES, SEVERITIES, corrupt
 from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.detection.metrics import CocoScores
-from keras_advrobust.images import decode_image, list_images, read_image
+from keras_advrobust.reading.images import decode_image, list_images, read_image
 
 PEER_PYTHON = flags.DEFINE_string("peer_python", None, "Python with the peer.", required=True)
 PHOTOS = flags.DEFINE_string("photos", None, "speed, pixels: a folder of photographs.")

@@ -14,11 +14,11 @@ import tensorflow as tf
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.inference import Inference, Prepared, describe, unbatch
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import FORMATS, is_image_name, read_image
 from keras_advrobust.interfaces import Frame, Prediction
 from keras_advrobust.prediction.streams import in_background, or_failure
 from keras_advrobust.prediction.video import is_video, read_frames
 from keras_advrobust.prefetch import in_lists, map_ahead
+from keras_advrobust.reading.images import FORMATS, is_image_name, read_image
 from keras_advrobust.terminal import log
 
 _BATCH = 4

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust import archives
 from keras_advrobust.detection.bifpn import LEVELS, NODES
 from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import SplitBatchNormalization
 from keras_advrobust.layers.conv import Conv, ConvNorm
+from keras_advrobust.reading import archives
 
 Names = Iterator[tuple[keras.Variable, list[str]]]
 

@@ -16,8 +16,8 @@ from keras_advrobust.detection.inference import Inference, Prepared, unbatch
 from keras_advrobust.detection.postprocess import Candidates, Detections
 from keras_advrobust.detection.targets import Targets, assign_targets
 from keras_advrobust.exam import Cell
-from keras_advrobust.images import decode_image
 from keras_advrobust.prefetch import in_lists, map_ahead
+from keras_advrobust.reading.images import decode_image
 
 _BATCH = 4  # a replica's
 

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from keras_advrobust.detection.inference import Inference
 from keras_advrobust.detection.postprocess import best_candidates
-from keras_advrobust.images import decode_image
 from keras_advrobust.interfaces import Signature
+from keras_advrobust.reading.images import decode_image
 
 
 def detector_signatures(

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust import images as image_files
 from keras_advrobust.detection import pretrained
 from keras_advrobust.detection.attack_probe import AttackProbe
 from keras_advrobust.detection.data.anchor_fit import warn_of_unfit_boxes
@@ -25,6 +24,7 @@ from keras_advrobust.files import any_path, local_copy
 from keras_advrobust.interfaces import InputContext, Metrics, Stage
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.split_batch_norm import with_all_branches
+from keras_advrobust.reading import images as image_files
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import height_and_width, require_data
 from keras_advrobust.terminal import log

@@ -10,7 +10,7 @@ import numpy as np
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import atomic_path
 from keras_advrobust.interfaces import Frame
-from keras_advrobust.limits import MAX_PIXELS, TOO_MANY_PIXELS
+from keras_advrobust.reading.limits import MAX_PIXELS, TOO_MANY_PIXELS
 from keras_advrobust.terminal import log
 
 _SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})

@@ -7,7 +7,7 @@ from pathlib import Path
 from keras_advrobust.classification.data.entries import Entry
 from keras_advrobust.classification.data.inputs import find_inputs
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.split_names import split_named
+from keras_advrobust.reading.split_names import split_named
 
 
 def read_class_folders(root: Path, problems: list[str]) -> list[Entry]:

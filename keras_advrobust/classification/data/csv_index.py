@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from keras_advrobust.classification.data.entries import Entry
-from keras_advrobust.csv_table import CsvTable, no_header
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.path_finder import PathFinder
-from keras_advrobust.text_files import plain_number
+from keras_advrobust.reading.csv_table import CsvTable, no_header
+from keras_advrobust.reading.path_finder import PathFinder
+from keras_advrobust.reading.text_files import plain_number
 
 # The best heading comes first. `filename` and `infection` are those of the CAP authors' indexes.
 _HEADINGS = {

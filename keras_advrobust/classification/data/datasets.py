@@ -17,7 +17,7 @@ from keras_advrobust.classification.data.splits import assign_splits, find_leaks
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.files import AnyPath
 from keras_advrobust.input_keys import key_of_path, unseen_indices
-from keras_advrobust.split_names import SPLITS, split_named
+from keras_advrobust.reading.split_names import SPLITS, split_named
 
 
 @dataclasses.dataclass(frozen=True)

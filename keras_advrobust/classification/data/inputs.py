@@ -5,7 +5,7 @@ from pathlib import Path
 
 from keras_advrobust.classification.data import dicom
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import IMAGE_SUFFIXES
+from keras_advrobust.reading.images import IMAGE_SUFFIXES
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff"})
 INPUT_KINDS = "PNG, JPEG or TIFF images, NIfTI volumes or DICOM files"

@@ -14,7 +14,7 @@ from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSA
 from keras_advrobust.classification.data.tiff import decode_tiff
 from keras_advrobust.classification.data.volumes import read_volume
 from keras_advrobust.errors import UserError
-from keras_advrobust.images import FORMATS, decode_png, is_sixteen_bit_png, refusal_in
+from keras_advrobust.reading.images import FORMATS, decode_png, is_sixteen_bit_png, refusal_in
 
 _Converter = Callable[[Preprocessing, tf.Tensor], tf.Tensor]
 _CHANNELS_LAST = [None, None, None]

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification.data import sixteen_bit
 from keras_advrobust.errors import UserError
-from keras_advrobust.images import decode_image, decode_png, is_sixteen_bit_png
+from keras_advrobust.reading.images import decode_image, decode_png, is_sixteen_bit_png
 
 WINDOWS = {"lung": (-600.0, 1500.0), "mediastinal": (40.0, 400.0)}
 """Level and width, in Hounsfield units."""

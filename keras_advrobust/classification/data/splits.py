@@ -9,7 +9,7 @@ import numpy as np
 from keras_advrobust.classification.data import near_duplicates
 from keras_advrobust.classification.data.scans import Scan
 from keras_advrobust.errors import first_few
-from keras_advrobust.split_names import SPLITS
+from keras_advrobust.reading.split_names import SPLITS
 
 # Test comes first, so that it is the same whether or not a validation set has to be made.
 _SHARES = {"test": 0.2, "val": 0.1}

@@ -9,7 +9,7 @@ import numpy as np
 from PIL.TiffImagePlugin import TiffImageFile
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.limits import MAX_PIXELS, TOO_MANY_PIXELS
+from keras_advrobust.reading.limits import MAX_PIXELS, TOO_MANY_PIXELS
 
 
 def decode_tiff(encoded: bytes, path: Path) -> np.ndarray:

@@ -14,7 +14,7 @@ from keras_advrobust.classification.data import dicom
 from keras_advrobust.classification.data.inputs import is_nifti
 from keras_advrobust.classification.data.multi_frame import by_own_frames
 from keras_advrobust.errors import UserError
-from keras_advrobust.limits import MAX_VOXELS
+from keras_advrobust.reading.limits import MAX_VOXELS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.raw_labels import RawImage
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.exif import FLIPS
-from keras_advrobust.image_header import ImageHeader
+from keras_advrobust.reading.exif import FLIPS
+from keras_advrobust.reading.image_header import ImageHeader
 
 _ENOUGH_TO_JUDGE = 10  # boxes
 

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from keras_advrobust.csv_table import CsvTable, no_header
 from keras_advrobust.detection.data.dataset import DetectionSet, Readers
 from keras_advrobust.detection.data.folders import files_in
 from keras_advrobust.detection.data.image_search import place_images
@@ -19,8 +18,9 @@ from keras_advrobust.detection.data.raw_labels import (
     tidy_name,
 )
 from keras_advrobust.errors import UserError
-from keras_advrobust.split_names import split_of
-from keras_advrobust.text_files import open_text, plain_number, to_number
+from keras_advrobust.reading.csv_table import CsvTable, no_header
+from keras_advrobust.reading.split_names import split_of
+from keras_advrobust.reading.text_files import open_text, plain_number, to_number
 
 _CORNERS = ("ymin", "xmin", "ymax", "xmax")
 _HEADINGS = {

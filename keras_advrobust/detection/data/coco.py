@@ -11,8 +11,8 @@ from keras_advrobust.detection.data.image_search import place_images
 from keras_advrobust.detection.data.labels import set_from_files
 from keras_advrobust.detection.data.raw_labels import Label, RawImage, tidy_name
 from keras_advrobust.errors import UserError
-from keras_advrobust.split_names import simplified, split_of
-from keras_advrobust.text_files import open_text
+from keras_advrobust.reading.split_names import simplified, split_of
+from keras_advrobust.reading.text_files import open_text
 
 _ClassId = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _SMALL_BYTES = 1 << 20

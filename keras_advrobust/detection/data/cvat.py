@@ -20,8 +20,8 @@ from keras_advrobust.detection.data.raw_labels import (
 )
 from keras_advrobust.detection.data.xml_files import parse_xml, xml_number
 from keras_advrobust.errors import UserError
-from keras_advrobust.limits import MAX_SET_FILE_BYTES
-from keras_advrobust.split_names import WHOLE, split_of
+from keras_advrobust.reading.limits import MAX_SET_FILE_BYTES
+from keras_advrobust.reading.split_names import WHOLE, split_of
 
 _OUTLINES = ("box", "polygon")
 

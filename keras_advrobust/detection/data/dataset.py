@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_advrobust.detection.data.problems import Problem, tell, unreadable
 from keras_advrobust.detection.data.sources import ImageSource
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import DAMAGED, decode_image, refusal_in
+from keras_advrobust.reading.images import DAMAGED, decode_image, refusal_in
 from keras_advrobust.terminal import log, track
 
 

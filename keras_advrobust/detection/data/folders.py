@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from keras_advrobust.images import is_image_name
+from keras_advrobust.reading.images import is_image_name
 
 
 def subfolders(folder: Path) -> list[Path]:

@@ -9,9 +9,9 @@ from keras_advrobust.detection.data.folders import image_names, subfolder, subfo
 from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.raw_labels import RawImage
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import FORMATS, is_image_name, list_images
-from keras_advrobust.path_finder import PathFinder, folded
-from keras_advrobust.split_names import WHOLE, split_of
+from keras_advrobust.reading.images import FORMATS, is_image_name, list_images
+from keras_advrobust.reading.path_finder import PathFinder, folded
+from keras_advrobust.reading.split_names import WHOLE, split_of
 
 _NAMES_TO_TRY = 20
 _IMAGE_FOLDERS = ("jpegimages", "images")

@@ -17,8 +17,8 @@ from keras_advrobust.detection.data.split_checks import compare_splits, unlisted
 from keras_advrobust.detection.data.splits import read_split
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.files import AnyPath
-from keras_advrobust.images import decode_image
-from keras_advrobust.split_names import SPLITS
+from keras_advrobust.reading.images import decode_image
+from keras_advrobust.reading.split_names import SPLITS
 
 _SAMPLES = 12  # for each split
 

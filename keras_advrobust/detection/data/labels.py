@@ -12,7 +12,7 @@ from keras_advrobust.detection.data.problems import Problem, tell, unreadable
 from keras_advrobust.detection.data.raw_labels import Content, Label, RawImage, look_at
 from keras_advrobust.detection.data.sources import FileSource, ImageSource
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.limits import MAX_BOXES_PER_IMAGE
+from keras_advrobust.reading.limits import MAX_BOXES_PER_IMAGE
 from keras_advrobust.terminal import track
 
 _MISSING = "is missing. Restore it, or name the images' folder with --images."

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from keras_advrobust import archives
 from keras_advrobust.detection.data import record_files, yolo_config
 from keras_advrobust.detection.data.box_table import is_box_table, table_splits
 from keras_advrobust.detection.data.coco import may_be_coco, read_coco
@@ -21,7 +20,8 @@ from keras_advrobust.detection.data.yolo import read_yolo
 from keras_advrobust.detection.data.yolo_folders import YoloSet
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.files import AnyPath, any_path
-from keras_advrobust.split_names import WHOLE, by_split, label_files_by_split, split_of
+from keras_advrobust.reading import archives
+from keras_advrobust.reading.split_names import WHOLE, by_split, label_files_by_split, split_of
 
 LABEL_FORMATS = "COCO JSON, Pascal VOC, YOLO, CVAT XML, CSV or TFRecords"
 _TABLE_SUFFIXES = (".csv", ".tsv")

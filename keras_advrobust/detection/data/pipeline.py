@@ -13,7 +13,7 @@ from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import BACKGROUND, Targets, assign_targets
 from keras_advrobust.distributed import worker_share
 from keras_advrobust.errors import UserError
-from keras_advrobust.images import decode_image
+from keras_advrobust.reading.images import decode_image
 
 
 @dataclasses.dataclass(frozen=True)

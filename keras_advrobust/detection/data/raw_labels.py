@@ -9,8 +9,8 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from keras_advrobust.image_header import ImageHeader, read_header
 from keras_advrobust.input_keys import key_of
+from keras_advrobust.reading.image_header import ImageHeader, read_header
 
 Box = tuple[float, float, float, float]  # ymin, xmin, ymax, xmax
 

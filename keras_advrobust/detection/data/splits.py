@@ -11,7 +11,7 @@ from keras_advrobust.detection.data.split_checks import compare_splits, copies, 
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import AnyPath
 from keras_advrobust.input_keys import unseen_indices
-from keras_advrobust.split_names import WHOLE, split_of
+from keras_advrobust.reading.split_names import WHOLE, split_of
 from keras_advrobust.terminal import log
 
 _HELD_OUT_SHARE = 0.15

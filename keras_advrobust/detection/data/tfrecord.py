@@ -23,7 +23,7 @@ from keras_advrobust.detection.data.raw_labels import (
 from keras_advrobust.detection.data.record_files import missing_shards
 from keras_advrobust.detection.data.sources import RecordSource
 from keras_advrobust.errors import UserError
-from keras_advrobust.split_names import label_files_by_split
+from keras_advrobust.reading.split_names import label_files_by_split
 from keras_advrobust.terminal import track
 
 CORNERS = ("ymin", "xmin", "ymax", "xmax")

@@ -17,12 +17,12 @@ from keras_advrobust.detection.data.labels import set_from_files
 from keras_advrobust.detection.data.raw_labels import Label, RawImage, number_classes, tidy_name
 from keras_advrobust.detection.data.xml_files import parse_xml, root_tag, xml_number
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.images import is_image_name
-from keras_advrobust.limits import MAX_SMALL_FILE_BYTES
-from keras_advrobust.path_finder import folded
-from keras_advrobust.split_names import SPLIT_WORDS, WHOLE, split_of
+from keras_advrobust.reading.images import is_image_name
+from keras_advrobust.reading.limits import MAX_SMALL_FILE_BYTES
+from keras_advrobust.reading.path_finder import folded
+from keras_advrobust.reading.split_names import SPLIT_WORDS, WHOLE, split_of
+from keras_advrobust.reading.text_files import read_lines
 from keras_advrobust.terminal import track
-from keras_advrobust.text_files import read_lines
 
 
 def holds_voc(folder: Path) -> bool:

@@ -5,8 +5,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.limits import require_size
-from keras_advrobust.text_files import to_number
+from keras_advrobust.reading.limits import require_size
+from keras_advrobust.reading.text_files import to_number
 
 _HEAD_BYTES = 4096
 

@@ -12,11 +12,11 @@ from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.raw_labels import LARGEST_FRACTION, Label, RawImage, box_around
 from keras_advrobust.detection.data.yolo_folders import YoloSet, is_label_name, labels_of, locate
 from keras_advrobust.errors import UserError
-from keras_advrobust.images import list_images
-from keras_advrobust.limits import MAX_SMALL_FILE_BYTES
-from keras_advrobust.path_finder import folded
+from keras_advrobust.reading.images import list_images
+from keras_advrobust.reading.limits import MAX_SMALL_FILE_BYTES
+from keras_advrobust.reading.path_finder import folded
+from keras_advrobust.reading.text_files import read_lines, to_number
 from keras_advrobust.terminal import track
-from keras_advrobust.text_files import read_lines, to_number
 
 
 def read_yolo(yolo: YoloSet, split: str, image_folder: Path | None) -> DetectionSet:

@@ -11,10 +11,10 @@ from keras_advrobust.detection.data.image_search import stem_of
 from keras_advrobust.detection.data.raw_labels import tidy_name
 from keras_advrobust.detection.data.yolo_folders import YoloSet, is_label_name, locate
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.limits import MAX_SMALL_FILE_BYTES
-from keras_advrobust.split_names import SPLITS, WHOLE, split_named, split_of
+from keras_advrobust.reading.limits import MAX_SMALL_FILE_BYTES
+from keras_advrobust.reading.split_names import SPLITS, WHOLE, split_named, split_of
+from keras_advrobust.reading.text_files import open_text, plain_number, read_lines
 from keras_advrobust.terminal import log
-from keras_advrobust.text_files import open_text, plain_number, read_lines
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 _NO_VALUE = ("", "~", "null", "none")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
 from keras_advrobust.detection.data.folders import files_in, subfolder, subfolders
-from keras_advrobust.path_finder import folded
-from keras_advrobust.split_names import WHOLE, split_named, split_of
+from keras_advrobust.reading.path_finder import folded
+from keras_advrobust.reading.split_names import WHOLE, split_named, split_of
 
 _OTHER_TEXT = re.compile(r"\.|readme|licen[cs]e|_?(classes|labels)\.txt", re.IGNORECASE)
 

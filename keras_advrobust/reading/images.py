@@ -8,10 +8,10 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from keras_advrobust import exif
 from keras_advrobust.errors import UserError
-from keras_advrobust.limits import MAX_PIXELS, TOO_MANY_PIXELS
-from keras_advrobust.subgraph import subgraph
+from keras_advrobust.reading import exif
+from keras_advrobust.reading.limits import MAX_PIXELS, TOO_MANY_PIXELS
+from keras_advrobust.reading.subgraph import subgraph
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".webp"})
 FORMATS = "JPEG, PNG, BMP, GIF or WebP"

@@ -8,8 +8,8 @@ import tensorflow as tf
 from PIL import Image, ImageOps
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.image_header import read_header
-from keras_advrobust.images import decode_image, list_images, read_image
+from keras_advrobust.reading.image_header import read_header
+from keras_advrobust.reading.images import decode_image, list_images, read_image
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from keras_advrobust.subgraph import subgraph
+from keras_advrobust.reading.subgraph import subgraph
 
 FLIPS = [[False, False], [False, True], [True, True], [True, False]] * 2
 """For orientations 1 to 8, whether rows and columns are reversed. 5 to 8 are transposed first."""

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, TypeVar
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.limits import MAX_UNPACKED_BYTES
+from keras_advrobust.reading.limits import MAX_UNPACKED_BYTES
 
 Member = TypeVar("Member")
 _UTF8_FLAG = 0x800

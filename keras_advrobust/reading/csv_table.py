@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.split_names import simplified, split_named
-from keras_advrobust.text_files import open_text
+from keras_advrobust.reading.split_names import simplified, split_named
+from keras_advrobust.reading.text_files import open_text
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SEARCH = 100

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.limits import MAX_SET_FILE_BYTES, require_size
+from keras_advrobust.reading.limits import MAX_SET_FILE_BYTES, require_size
 
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d?,\d{3}")
 

@@ -9,9 +9,9 @@ from typing import BinaryIO, NamedTuple
 from PIL import ExifTags, Image
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.exif import EXIF_MARK
-from keras_advrobust.images import ANIMATED_WEBP, DAMAGED, JPEG_SIGNATURE, PNG_DEPTH_BYTE
-from keras_advrobust.limits import MAX_PIXELS, TOO_MANY_PIXELS
+from keras_advrobust.reading.exif import EXIF_MARK
+from keras_advrobust.reading.images import ANIMATED_WEBP, DAMAGED, JPEG_SIGNATURE, PNG_DEPTH_BYTE
+from keras_advrobust.reading.limits import MAX_PIXELS, TOO_MANY_PIXELS
 
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
 _START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

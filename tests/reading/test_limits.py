@@ -12,7 +12,6 @@ import SimpleITK as sitk
 from PIL import Image
 
 import keras_advrobust
-from keras_advrobust import archives, limits
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.classification.data.loading import load_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
@@ -20,6 +19,7 @@ from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.detection.pretrained import from_google_checkpoint
 from keras_advrobust.errors import UserError
+from keras_advrobust.reading import archives, limits
 from tests.detection.data.writers import make_scenes, write_coco, write_cvat, write_voc, write_yolo
 
 

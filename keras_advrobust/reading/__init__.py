@@ -1,0 +1,1 @@
+"""What both tasks' readers share: images, text, tables and archives, and their limits."""
