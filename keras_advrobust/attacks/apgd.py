@@ -13,7 +13,7 @@ from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.ascent import evaluate_with_gradient
 from keras_advrobust.attacks.base import Batch, Report, SingleAttack
 from keras_advrobust.attacks.noise import uniform_noise
-from keras_advrobust.attacks.search import per_image, search
+from keras_advrobust.attacks.search import choose_rows, search
 from keras_advrobust.attacks.signed_gradient import signed_step
 from keras_advrobust.attacks.targeted import TargetedAttack
 from keras_advrobust.attacks.tracing import trace_for_any_batch
@@ -97,17 +97,17 @@ class _AutoPGD(SingleAttack):
         )
         fooled = losses.is_fooled(logits, batch.labels)
         improved = fooled | (loss > state.best_loss)
-        best = tf.where(per_image(improved), state.current, state.best)
-        best_gradient = tf.where(per_image(improved), gradient, state.best_gradient)
+        best = choose_rows(improved, state.current, state.best)
+        best_gradient = choose_rows(improved, gradient, state.best_gradient)
         best_loss = tf.where(improved, loss, state.best_loss)
         rises = state.rises + tf.cast(loss > state.previous_loss, tf.float32)
 
         reviewing = window > 0
         stalled = (rises <= _STALLED_SHARE_OF_RISES * window) | (best_loss <= state.loss_to_beat)
-        halving = per_image(reviewing & stalled)
-        step_size = tf.where(halving, state.step_size / 2, state.step_size)
-        origin = tf.where(halving, best, state.current)
-        gradient = tf.where(halving, best_gradient, gradient)
+        halving = reviewing & stalled
+        step_size = choose_rows(halving, state.step_size / 2, state.step_size)
+        origin = choose_rows(halving, best, state.current)
+        gradient = choose_rows(halving, best_gradient, gradient)
 
         stepped = signed_step(origin, gradient, step_size, batch.images, batch.radius)
         move = (1 - momentum) * (stepped - origin) + momentum * (origin - state.previous)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.ascent import evaluate_with_gradient
 from keras_advrobust.attacks.base import Batch, Report
-from keras_advrobust.attacks.search import largest_change, per_image, search
+from keras_advrobust.attacks.search import choose_rows, largest_change, per_image, search
 from keras_advrobust.attacks.targeted import TargetedAttack
 from keras_advrobust.attacks.tracing import trace_for_any_batch
 
@@ -69,8 +69,8 @@ class FAB(TargetedAttack):
         distance = tf.where(crossed, largest_change(offset), np.inf)
         best_distance = tf.minimum(distance, state.best_distance)
         return _State(
-            current=tf.where(per_image(crossed), batch.images + _RETREAT * offset, moved),
-            best=tf.where(per_image(distance <= state.best_distance), moved, state.best),
+            current=choose_rows(crossed, batch.images + _RETREAT * offset, moved),
+            best=choose_rows(distance <= state.best_distance, moved, state.best),
             best_distance=best_distance,
             fooled=best_distance <= batch.radius[:, 0, 0, 0],
         )
@@ -83,14 +83,15 @@ def move_to_plane(points: tf.Tensor, normal: tf.Tensor, height: tf.Tensor) -> tf
     cube, the move ends in the corner nearest to it.
     """
     direction = -per_image(tf.sign(height)) * tf.sign(normal)
-    room = tf.where(direction > 0, 1 - points, points)
+    room = tf.nn.relu(direction) - direction * points  # to the face of the cube that lies ahead
     weight = tf.abs(normal)
 
     # The height covered is concave and piecewise linear in the norm, so Newton's method climbs
     # from 0 to the exact answer in a few steps. That is far cheaper than sorting the pixels.
     def refine(norm: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        covered = _total(weight * tf.minimum(room, per_image(norm)))
-        slope = _total(tf.where(room > per_image(norm), weight, 0.0))
+        reach = tf.minimum(room, per_image(norm))
+        covered = _total(weight * reach)
+        slope = _total(weight * tf.sign(room - reach))
         rise = tf.maximum(tf.math.divide_no_nan(tf.abs(height) - covered, slope), 0.0)
         return tf.minimum(norm + rise, 1.0), tf.reduce_any(rise > _NEGLIGIBLE_DISTANCE)
 

@@ -55,6 +55,11 @@ def per_image(values: tf.Tensor) -> tf.Tensor:
     return values[:, None, None, None]
 
 
+def choose_rows(condition: tf.Tensor, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
+    """`tf.where` by bool [B] between whole rows, which is many times faster than broadcasting."""
+    return tf.raw_ops.Select(condition=condition, x=if_true, y=if_false)
+
+
 def largest_change(offsets: tf.Tensor) -> tf.Tensor:
     """The L-infinity norms [B] of [B, H, W, C]."""
     return tf.reduce_max(tf.abs(offsets), axis=[1, 2, 3])

@@ -33,7 +33,9 @@ def signed_step(
 
 
 def without_nan(gradient: tf.Tensor) -> tf.Tensor:
-    return tf.where(tf.math.is_nan(gradient), 0.0, gradient)
+    # `tf.where` can broadcast, and is many times slower for it.
+    is_nan = tf.math.is_nan(gradient)
+    return tf.raw_ops.Select(condition=is_nan, x=tf.zeros_like(gradient), y=gradient)
 
 
 def _step(

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.base import Batch, Report, SingleAttack
 from keras_advrobust.attacks.noise import random_signs
-from keras_advrobust.attacks.search import largest_change, per_image, search
+from keras_advrobust.attacks.search import choose_rows, largest_change, search
 from keras_advrobust.attacks.tracing import trace_for_any_batch
 
 _FIRST_AREA = 0.8
@@ -55,10 +55,11 @@ class Square(SingleAttack):
             # An empty first square scores the stripes themselves.
             side = square_side(query, self.queries, height, width) if query else 0
             standing = len(batch.labels)
-            rows = _random_spans(random, standing, height, side)[:, :, None, None]
-            columns = _random_spans(random, standing, width, side)[:, None, :, None]
+            tops = random.integers(height - side + 1, size=standing)
+            lefts = random.integers(width - side + 1, size=standing)
             signs = random_signs(random, (standing, 1, 1, channels))
-            return self._traced_step(batch, state, rows & columns, signs)
+            corners = (tops * width + lefts).astype(np.int32)
+            return self._traced_step(batch, state, corners, side, signs)
 
         return search(step, batch, state, self.queries, report)
 
@@ -66,25 +67,43 @@ class Square(SingleAttack):
     def _traced_step(self) -> Callable[..., _State]:
         return trace_for_any_batch(self._step)
 
-    def _step(self, batch: Batch, state: _State, squares: tf.Tensor, signs: tf.Tensor) -> _State:
-        def painted(signs: tf.Tensor) -> tf.Tensor:
-            return tf.where(squares, batch.project(batch.images + batch.radius * signs), state.best)
+    def _step(
+        self, batch: Batch, state: _State, corners: tf.Tensor, side: tf.Tensor, signs: tf.Tensor
+    ) -> _State:
+        # Most squares are tiny, so only their pixels are touched.
+        pixels = _pixel_numbers(batch.images, corners, side)
+        clean, before = _read(batch.images, pixels), _read(state.best, pixels)
+
+        def colored(signs: tf.Tensor) -> tf.Tensor:
+            return tf.clip_by_value(clean + batch.radius * signs, 0.0, 1.0)
 
         # A square that changes nothing would waste the query, so its opposite is tried.
-        unchanged = largest_change(painted(signs) - state.best) == 0
-        candidates = painted(tf.where(per_image(unchanged), -signs, signs))
+        unchanged = largest_change(colored(signs) - before) == 0
+        after = colored(choose_rows(unchanged, -signs, signs))
+        candidates = _painted(state.best, pixels, after)
         logits = self.classifier.forward(candidates)
         margin = losses.margin(logits, batch.labels)
         fooled = losses.is_fooled(logits, batch.labels)
         improved = fooled | (margin > state.best_margin)
         return _State(
-            best=tf.where(per_image(improved), candidates, state.best),
+            best=_painted(candidates, pixels, choose_rows(improved, after, before)),
             best_margin=tf.where(improved, margin, state.best_margin),
             fooled=fooled,
         )
 
 
-def _random_spans(random: np.random.Generator, count: int, length: int, side: int) -> np.ndarray:
-    """bool [count, length], with `side` neighbours set in each row."""
-    offsets = np.arange(length) - random.integers(length - side + 1, size=(count, 1))
-    return (offsets >= 0) & (offsets < side)
+def _pixel_numbers(images: tf.Tensor, corners: tf.Tensor, side: tf.Tensor) -> tf.Tensor:
+    """[B, side, side], counted through the whole batch. `corners` [B] count within an image."""
+    _, height, width, _ = images.shape
+    firsts = tf.range(tf.shape(images)[0]) * (height * width) + corners
+    return firsts[:, None, None] + (tf.range(side)[:, None] * width + tf.range(side))
+
+
+def _read(images: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+    return tf.gather(tf.reshape(images, [-1, images.shape[-1]]), pixels)
+
+
+def _painted(images: tf.Tensor, pixels: tf.Tensor, colors: tf.Tensor) -> tf.Tensor:
+    listed = tf.reshape(images, [-1, images.shape[-1]])
+    painted = tf.tensor_scatter_nd_update(listed, pixels[..., None], colors)
+    return tf.reshape(painted, [-1, *images.shape[1:]])
