@@ -130,7 +130,12 @@ class DetectionTask:
         )
 
     def batches(
-        self, batch_size: int, seed: int, first_step: int, context: InputContext | None = None
+        self,
+        batch_size: int,
+        seed: int,
+        first_step: int,
+        context: InputContext | None = None,
+        last_stage_start: int = 0,
     ) -> tf.data.Dataset:
         network, size = self.predictor.network, self.predictor.image_size
         return training_batches(
