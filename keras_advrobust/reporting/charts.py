@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_advrobust.evaluation import Evaluation
 from keras_advrobust.exam import attack_title
-from keras_advrobust.reporting.entries import KeyPath, look_up
+from keras_advrobust.reporting.entries import MOST_ABREAST, KeyPath, look_up
 from keras_advrobust.reporting.tables import conditions, first_model, grids, main_score
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -95,7 +95,7 @@ def _draw(
             color, style = line_of(index)
             y = 100 * np.array(line, float)
             axes.plot(x, y, color=color, ls=style, marker="o" if bands else "", ms=4, clip_on=False)
-            if bands:
+            if 0 < len(bands) <= MOST_ABREAST:
                 low, high = 100 * np.array(bands[index], float).T
                 axes.fill_between(x, low, high, color=color, alpha=0.12, linewidth=0)
         axes.set(xlim=(0, x.max() or 1), ylim=(0, min(100, axes.get_ylim()[1]) if bands else 100))

@@ -8,12 +8,15 @@ from keras_advrobust.evaluation import Evaluation
 
 KeyPath = tuple[str, ...]
 
+MOST_ABREAST = 2
+"""More models than this do not fit side by side, in a table or as a chart's bands."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
     text: str
     interval: str = ""
-    verdict: str = ""  # "best" in its row, or "better" or "worse" than the baseline beyond doubt
+    verdict: str = ""  # "best" of the models, or "better" or "worse" than the baseline beyond doubt
     heat: float | None = None  # 0 to 1 for a score, -1 to 1 for a difference
 
 
@@ -60,15 +63,19 @@ def side_by_side(
     title: str,
     figures: Sequence[tuple[str, KeyPath]],
 ) -> Table:
-    """A row for each labelled figure: every model's value, and its difference from the first's."""
-    baseline, *rivals = evaluation.models
-    header = ["%", baseline]
-    for name in rivals:
-        header += [name, "difference"]
-    return Table(title, header, [Row(label, _entries(evaluation, path)) for label, path in figures])
+    """Each labelled figure of every model, and its difference from the first model's."""
+    names = list(evaluation.models)
+    entries = {label: _entries(evaluation, path) for label, path in figures}
+    if len(names) <= MOST_ABREAST:
+        header = ["%", *names, *["difference"] * len(evaluation.differences)]
+        return Table(title, header, [Row(*item) for item in entries.items()])
+    labels = names + [f"{name} minus {names[0]}" for name in evaluation.differences]
+    rows = zip(labels, zip(*entries.values(), strict=True), strict=True)
+    return Table(title, ["%", *entries], [Row(*row) for row in rows])
 
 
 def _entries(evaluation: Evaluation, path: KeyPath) -> list[Entry]:
+    """The models' values, then their differences."""
     lower_is_better = path[-1] in ("CCE", "ACE")
     values = {name: look_up(metrics, path) for name, metrics in evaluation.models.items()}
     defined = {value for value in values.values() if value is not None}
@@ -77,7 +84,5 @@ def _entries(evaluation: Evaluation, path: KeyPath) -> list[Entry]:
     for name, value in values.items():
         interval = format_value(look_up(evaluation.models[name]["intervals"], path) or "")
         entries.append(Entry(format_value(value), interval, "best" if value == best else ""))
-        if name in evaluation.differences:
-            difference = look_up(evaluation.differences[name], path)
-            entries.append(difference_entry(difference, lower_is_better))
-    return entries
+    differences = (look_up(tree, path) for tree in evaluation.differences.values())
+    return entries + [difference_entry(each, lower_is_better) for each in differences]

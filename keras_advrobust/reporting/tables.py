@@ -7,6 +7,7 @@ from typing import Any
 from keras_advrobust.evaluation import Evaluation
 from keras_advrobust.exam import Metrics
 from keras_advrobust.reporting.entries import (
+    MOST_ABREAST,
     Entry,
     KeyPath,
     Row,
@@ -152,18 +153,19 @@ def all_figures(evaluation: Evaluation) -> Iterator[Table]:
 
 
 def per_class(evaluation: Evaluation) -> Iterator[Table]:
-    """One table for each condition."""
+    """A table for each condition, or with many models for each of its figures."""
     for label, path in conditions(evaluation).items():
         models = {n: look_up(tree, path)["per_class"] for n, tree in evaluation.models.items()}
         classes = next(iter(models.values()))
         keys = [key for key in next(iter(classes.values())) if key != "count"]
-        columns = [(name, key) for key in keys for name in models]
-        header = [f"{key}\n{name}" if len(models) > 1 else key for name, key in columns]
-        rows = [
-            Row(item, [Entry(format_value(models[name][item][key])) for name, key in columns])
-            for item in classes
-        ]
-        yield Table(f"By class: {label}", ["%", *header], rows)
+        for shown in [keys] if len(models) <= MOST_ABREAST else [[key] for key in keys]:
+            columns = [(name, key) for key in shown for name in models]
+            header = [f"{key}\n{name}" if len(models) > 1 else key for name, key in columns]
+            rows = [
+                Row(item, [Entry(format_value(models[name][item][key])) for name, key in columns])
+                for item in classes
+            ]
+            yield Table(f"By class: {label}", ["%", *header], rows)
 
 
 def confusion_matrices(evaluation: Evaluation) -> Iterator[Table]:

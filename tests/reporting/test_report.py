@@ -53,6 +53,16 @@ def test_the_terminal_has_the_same_figures_and_names(evaluation, capsys, monkeyp
     assert "mPC" not in output
 
 
+def test_many_models_get_a_row_each(tmp_path, capsys, monkeypatch):
+    index = write_slices(tmp_path, ([60, 110], [130, 200]))
+    models = {f"threshold_at_{level}": brightness_model(level) for level in (160, 120, 30)}
+    monkeypatch.setenv("COLUMNS", "100")
+    print_evaluation(evaluate(models, Request(index, attacks=[])))
+    output = capsys.readouterr().out
+    assert re.search(r"threshold_at_120 +100.0 +100.0", output)
+    assert re.search(r"threshold_at_30 minus threshold_at_160 +-25.0 +-25.0", output)
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 def test_chromium_shows_it_wide_and_narrow_with_names_as_text(evaluation, tmp_path):
     (tmp_path / "report.html").write_text(render_report(evaluation, "<script>"), encoding="utf-8")
