@@ -9,7 +9,7 @@ from keras_advrobust.detection.data.folders import files_in, subfolder, subfolde
 from keras_advrobust.reading.path_finder import folded
 from keras_advrobust.reading.split_names import WHOLE, split_named, split_of
 
-_OTHER_TEXT = re.compile(r"\.|readme|licen[cs]e|_?(classes|labels)\.txt", re.IGNORECASE)
+_OTHER_TEXT = re.compile(r"\.|(readme|licen[cs]e|_?classes|_?labels)\.", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)

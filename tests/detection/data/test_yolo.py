@@ -185,3 +185,14 @@ def test_mistakes_are_named(name, text, message, tmp_path):
     (write_yolo(tmp_path, make_scenes()) / name).write_text(text)
     with pytest.raises(UserError, match=message):
         open_for_evaluation(tmp_path)
+
+
+def test_a_label_file_may_start_like_a_licence_or_a_readme(tmp_path):
+    names = "license_plate_1.jpg", "licensed_car2.jpg", "readmeter.jpg", "car.jpg"
+    scenes = [(name, *scene[1:]) for name, scene in zip(names, make_scenes(), strict=True)]
+    write_yolo(tmp_path, scenes)
+    for note in "LICENSE.txt", "README.roboflow.txt":
+        (tmp_path / "labels" / note).write_text("Not a label.")
+    dataset = open_for_evaluation(tmp_path)
+    assert_holds(dataset, scenes)
+    assert not dataset.problems
