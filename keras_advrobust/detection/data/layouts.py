@@ -71,11 +71,16 @@ def _in_folder(folder: Path, images: Path | None) -> Readers:
     if config := yolo_config.find_config(folder):
         return _in_file(config, images)
     annotations = subfolder(folder, "annotations")
-    if annotations and (readers := _in_folder(annotations, images)):
-        return readers
-    finders: list[Callable[[Path, Path | None], Readers]]
-    finders = [_in_split_folders, _in_label_files, _in_other_folders]
-    return next(filter(None, (find(folder, images) for find in finders)), {})
+    rest = _in_folder(annotations, images) if annotations else {}
+    if rest and WHOLE not in rest:
+        return rest
+    named = _in_split_folders(folder, images)
+    if "train" in named or "trainval" in named:
+        return named
+    rest = rest or _in_label_files(folder, images) or _in_other_folders(folder, images)
+    if named and WHOLE in rest:  # or the test folder beside it would pass for the whole set
+        rest["train"] = rest.pop(WHOLE)
+    return rest | named
 
 
 def _in_split_folders(folder: Path, images: Path | None) -> Readers:
@@ -113,7 +118,7 @@ def _in_label_files(folder: Path, images: Path | None) -> Readers:
 def _in_other_folders(folder: Path, images: Path | None) -> Readers:
     if yolo := yolo_config.plain_yolo_set(folder):
         return _yolo_splits(yolo, images)
-    children = subfolders(folder)
+    children = by_split(subfolders(folder)).get(WHOLE, [])
     with_xml = [child for child in children if holds_voc(child)]
     if len(with_xml) > 1:
         raise UserError(f"Several folders could be meant: {first_few(with_xml)}. Give one of them.")

@@ -13,6 +13,7 @@ from tests.detection.data.writers import (
     write_images,
     write_records,
     write_voc,
+    write_yolo,
 )
 
 
@@ -66,6 +67,15 @@ def test_a_file_that_names_no_split_is_for_training_beside_one_that_does(tmp_pat
     test_file = write_coco(tmp_path, scenes[7:], name="instances_Test.json")
     assert [len(part) for part in open_for_training(tmp_path)] == [6, 1]
     assert len(open_for_evaluation(test_file, "test")) == 2
+
+
+@pytest.mark.parametrize("inner", ["", "obj"])
+@pytest.mark.parametrize("write", [write_coco, write_voc, write_yolo])
+def test_a_set_beside_its_test_folder_is_for_training(write, inner, tmp_path):
+    write(tmp_path / inner, make_scenes(0, [3] * 7))
+    write(tmp_path / "test", make_scenes(1, [3] * 3))
+    assert [len(part) for part in open_for_training(tmp_path)] == [6, 1]
+    assert len(open_for_evaluation(tmp_path)) == 3
 
 
 def test_labels_get_their_own_splits_images_when_the_names_repeat(tmp_path):
