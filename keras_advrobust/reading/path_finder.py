@@ -44,13 +44,12 @@ class PathFinder:
 
     def _search(self, path: str) -> str | None:
         """One path must end with the whole of the other: `a/1.png` never stands for `b/1.png`."""
-        wanted = self._parts(path)
-        ranks = {
-            found: (-min(len(parts), len(wanted)), *self._rank(path, found))
-            for found, parts in self._paths_by_name.get(wanted[-1] if wanted else "", [])
-            if parts[-len(wanted) :] == wanted[-len(parts) :] and self._fits(found)
-        }
-        if not ranks:
+        by_ending, by_whole = self._index
+        own, *shorter = _endings(self._parts(path)) or [""]
+        for matches in by_ending.get(own, ()), *(by_whole.get(end, ()) for end in shorter):
+            if ranks := {found: self._rank(path, found) for found in filter(self._fits, matches)}:
+                break
+        else:
             return None
         lowest = min(ranks.values())
         best = sorted(found for found, rank in ranks.items() if rank == lowest)
@@ -63,14 +62,25 @@ class PathFinder:
         return best[0]
 
     @functools.cached_property
-    def _paths_by_name(self) -> dict[str, list[tuple[str, list[str]]]]:
-        paths = collections.defaultdict(list)
+    def _index(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        """The paths under the folder by each of their endings, and by the whole of them.
+
+        Not by name alone: every patient's or video's folder may hold a 1.png.
+        """
+        by_ending, by_whole = collections.defaultdict(list), collections.defaultdict(list)
         for folder, folders, files in os.walk(self._start):
             for name in folders + files:
                 path = os.path.join(folder, name)  # noqa: PTH118
-                parts = self._parts(path.removeprefix(self._start))
-                paths[parts[-1]].append((path, parts))
-        return paths
+                endings = _endings(self._parts(path.removeprefix(self._start)))
+                by_whole[endings[0]].append(path)
+                for ending in endings:
+                    by_ending[ending].append(path)
+        return by_ending, by_whole
+
+
+def _endings(parts: list[str]) -> list[str]:
+    """Longest first."""
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def folded(name: str) -> str:
