@@ -5,7 +5,9 @@ import pytest
 
 from keras_advrobust.detection import DetAdvProp, DetectionTask, EfficientDet
 from keras_advrobust.detection.data.shapes import generate_shapes
+from keras_advrobust.detection.metrics import CocoScores
 from keras_advrobust.errors import UserError
+from keras_advrobust.terminal import log
 
 
 @pytest.fixture(scope="module")
@@ -46,3 +48,16 @@ def test_wrong_classes_are_explained(classes, message, make_task):
 
 def test_a_backbone_from_scratch_is_not_slowed_down(make_task):
     assert not make_task().backbone_variables
+
+
+@pytest.mark.parametrize("shift", [0, 1000])
+def test_an_ap_of_zero_points_to_the_labels(shift, make_task, caplog, monkeypatch):
+    task = make_task()
+    found = [
+        {"boxes": each.boxes + shift, "classes": each.classes, "scores": np.ones(len(each.boxes))}
+        for each in task.validation_set.images
+    ]
+    monkeypatch.setattr(task.predictor, "score", lambda dataset: CocoScores(dataset, found))
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    assert task.validate()["clean"]["AP"] == pytest.approx(0 if shift else 1)
+    assert ("check_data --output" in caplog.text) == bool(shift)
