@@ -10,14 +10,20 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.terminal import log
 
 _SAMPLE_BYTES = 4096
+_MOST_VALUES_IN_PADDING = 16
 
 
 def key_of(name: str, content: BinaryIO) -> str:
     """A digest of a file's name, size and middle, which survives moving and relabelling."""
     size = content.seek(0, os.SEEK_END)
     content.seek(size // 2)
-    head = os.fsencode(f"{name}\0{size}\0")
-    return hashlib.sha256(head + content.read(_SAMPLE_BYTES)).hexdigest()[:12]
+    digest = hashlib.sha256(os.fsencode(f"{name}\0{size}\0"))
+    # The middle of an uncompressed volume is the edge of a slice, which is blank in many scans.
+    while sample := content.read(_SAMPLE_BYTES):
+        digest.update(sample)
+        if len(set(sample)) > _MOST_VALUES_IN_PADDING:
+            break
+    return digest.hexdigest()[:12]
 
 
 def key_of_path(path: Path) -> str:

@@ -21,7 +21,6 @@ from keras_advrobust.classification.exam import ClassificationExam, conventions
 from keras_advrobust.classification.file_batches import Loaded, file_batches
 from keras_advrobust.classification.saliency import draw_panels, overlay, saliency
 from keras_advrobust.classification.signatures import classifier_signatures
-from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Conventions, ExamData
 from keras_advrobust.files import any_path
@@ -124,13 +123,8 @@ class SliceClassifier:
         return conventions(self.epsilon)
 
     def open_exam(self, data: ExamData) -> ClassificationExam:
-        path = any_path(data.path)
-        if not isinstance(path, Path):
-            raise UserError(
-                f"CT data must be on a local disk, and {path} is not. Copy or mount it."
-            )
         slices, problems = load_evaluation_data(
-            path,
+            any_path(data.path),
             self.preprocessing.with_window(data.window),
             self.class_names,
             split=data.split,

@@ -22,10 +22,10 @@ from keras_advrobust.classification.data.pipeline import training_batches
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
-from keras_advrobust.input_keys import key_of_path
+from keras_advrobust.files import any_path
 from keras_advrobust.interfaces import InputContext, Metrics, Stage
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.settings import require_data
+from keras_advrobust.settings import require_count, require_data
 from keras_advrobust.step import TrainingStep
 from keras_advrobust.terminal import log
 
@@ -73,11 +73,12 @@ class ClassificationTask:
         seed: int = 0,
     ) -> None:
         check_epsilon(epsilon)
+        require_count("ClassificationTask.validation_slices", validation_slices)
         loaded = load_training_data(
             require_data(data),
             preprocessing or Preprocessing(),
-            val_data=Path(val_data) if val_data else None,
-            images=Path(images) if images else None,
+            val_data=any_path(val_data) if val_data else None,
+            images=any_path(images) if images else None,
             merge_classes=merge_classes,
             rename_classes=rename_classes,
         )
@@ -90,10 +91,10 @@ class ClassificationTask:
         self.flip, self.augmentation = flip, augmentation
         self.training_set = loaded.train
         self.validation_set = loaded.val.at_most(validation_slices)
-        self.validated_on = set(map(key_of_path, {each.path for each in loaded.val.samples}))
+        self.validated_on = loaded.val.input_keys()
         self.training_size = len(loaded.train)
         names, size = loaded.class_names, loaded.preprocessing.size
-        trained_on = set(map(key_of_path, {sample.path for sample in loaded.train.samples}))
+        trained_on = loaded.train.input_keys()
         if init_from:
             source = _load(init_from, size)
             network = _with_classes(source, names)

@@ -9,12 +9,14 @@ from keras_advrobust.classification.data.inputs import find_inputs
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.reading.split_names import split_named
 
+_Placed = tuple[Path, Entry | None]
+
 
 def read_class_folders(root: Path, problems: list[str]) -> list[Entry]:
     """Reads `[split/]class/[patient/]input` or `class/split/[patient/]input`."""
     if any((root / "studies").glob("CT-[0-4]")):  # MosMed, whose masks lie beside `studies`
         root = root / "studies"
-    placed = [_place(path, root) for path in find_inputs(root, problems)]
+    placed = _without_masks([_place(path, root) for path in find_inputs(root, problems)], problems)
     has_splits = any(entry and entry.split for _, entry in placed)
     kept = [entry for _, entry in placed if entry and (entry.split or not has_splits)]
     if not kept:
@@ -32,7 +34,7 @@ def read_class_folders(root: Path, problems: list[str]) -> list[Entry]:
     return _keep_plausible_patients(kept, problems)
 
 
-def _place(path: Path, root: Path) -> tuple[Path, Entry | None]:
+def _place(path: Path, root: Path) -> _Placed:
     folders = list(path.relative_to(root).parts[:-1])
     if path.is_dir() and path != root and all(map(split_named, folders)):
         folders.append(path.name)  # a class folder that is itself one DICOM series
@@ -45,6 +47,17 @@ def _place(path: Path, root: Path) -> tuple[Path, Entry | None]:
         return path, None
     patient = folders[1] if len(folders) > 1 else None
     return path, Entry(path, folders[0], str(path.parent if patient else path), patient, split)
+
+
+def _without_masks(placed: list[_Placed], problems: list[str]) -> list[_Placed]:
+    masks = {
+        path
+        for path, entry in placed
+        if entry and str(entry.patient).casefold() in ("mask", "masks")
+    }
+    if masks:
+        problems.append(f"{len(masks)} masks are left out: {first_few(sorted(masks), 1)}.")
+    return [(path, entry) for path, entry in placed if path not in masks]
 
 
 def _keep_plausible_patients(entries: list[Entry], problems: list[str]) -> list[Entry]:

@@ -93,7 +93,7 @@ def fit_to_images(
             f"Preprocessing.{name} = {value}. If that is wrong, set Preprocessing.white_level, or "
             "Preprocessing.hounsfield_offset (1024 for HU + 1024) to apply the window."
         )
-    return Preprocessing.from_json(preprocessing.to_json() | encoding)
+    return dataclasses.replace(preprocessing, **encoding)
 
 
 def _open_image(path: Path) -> OpenedInput:

@@ -11,7 +11,6 @@ import numpy as np
 
 from keras_advrobust.classification.data import near_duplicates
 from keras_advrobust.classification.data.entries import Entry
-from keras_advrobust.classification.data.inputs import is_volume
 from keras_advrobust.classification.data.loading import open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.slice_store import SliceStore
@@ -64,7 +63,7 @@ def read_scans(
 
 
 def _with_volume_patients(tagged: list[tuple[Scan, str | None]], problems: list[str]) -> list[Scan]:
-    """A volume with no patient takes its DICOM patient id, or else is a patient of its own."""
+    """Fills in DICOM patient ids. Without one, a volume is a patient, and a slice is an image."""
     counts = collections.Counter(tag for scan, tag in tagged if tag and not scan.entry.patient)
     is_placeholder = len(counts) == 1 and counts.total() == len(tagged) > 1
     if is_placeholder:
@@ -74,12 +73,11 @@ def _with_volume_patients(tagged: list[tuple[Scan, str | None]], problems: list[
         )
     scans = []
     for scan, tag in tagged:
-        if is_volume(scan.entry.path):
+        patient = scan.entry.patient or (None if is_placeholder else tag)
+        if list(scan.slice_numbers) != [0]:
             own_name = str(scan.entry.path)
-            patient = scan.entry.patient or (tag if tag and not is_placeholder else own_name)
-            is_whole_study = len(scan.slice_numbers) > 1 or scan.slice_numbers[0] > 0
-            scan = scan.updated(
-                patient=patient, study=own_name if is_whole_study else scan.entry.study
-            )
+            scan = scan.updated(patient=patient or own_name, study=own_name)
+        elif patient and not scan.entry.patient:
+            scan = scan.updated(patient=patient, study=patient)
         scans.append(scan)
     return scans

@@ -1,5 +1,7 @@
 """What the values of 16-bit images mean. The files do not say, and CT exports differ."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -30,7 +32,7 @@ def uses_full_scale(values: tf.Tensor) -> tf.Tensor:
     return is_widened | (tf.reduce_min(beyond) > 0.01)
 
 
-def infer_encoding(values: np.ndarray) -> dict[str, int]:
+def infer_encoding(values: np.ndarray) -> dict[str, Any]:
     """The `Preprocessing` setting that suits a sample of uint16 values; none for full scale."""
     if uses_full_scale(values):
         return {}

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.slice_store import SliceStore
+from keras_advrobust.input_keys import key_of_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,10 @@ class SliceSet:
     @property
     def patients(self) -> list[str]:
         return [sample.patient for sample in self.samples]
+
+    def input_keys(self) -> set[str]:
+        """Those of the files and series that the slices come from."""
+        return set(map(key_of_path, {sample.path for sample in self.samples}))
 
     def at_most(self, count: int) -> "SliceSet":
         """A fixed random part, in the same order, for a quick look."""

@@ -113,6 +113,38 @@ def test_dicom_patient_ids_are_used_unless_all_are_the_same(tmp_path, ids, patie
     assert (len(set(slices.patients)), len(set(slices.studies))) == (patients, 4)
 
 
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_single_dicom_slices_stay_with_their_patient_or_their_like(tmp_path, has_ids):
+    rows = ["path,label"]
+    for seed, copy in np.ndindex(10, 3):
+        values = 4 * writers.texture(seed).astype(np.int16) - 1000 + copy
+        patient = f"p{seed}" if has_ids else "anonymous"
+        writers.write_dicom(tmp_path / f"{seed}-{copy}.dcm", values, patient=patient)
+        rows.append(f"{seed}-{copy}.dcm,{seed % 2}")
+    (tmp_path / "MetaInfo.csv").write_text("\n".join(rows))
+    data = load_training_data(tmp_path, SMALL)
+    splits = [data.train, data.val, data.test]
+    assert [len({path.name[0] for path in paths(each)}) for each in splits] == [6, 2, 2]
+    assert len(set(data.test.studies)) == (2 if has_ids else 6)
+    assert told(data.problems, "Patient ids are missing") != has_ids
+
+
+def test_volumes_of_one_name_and_size_with_blank_edges_are_told_apart(tmp_path):
+    for number in range(10):
+        padded = np.pad(writers.scan(number, (4, 32, 32)), [(0, 0), (32, 32), (32, 32)])
+        writers.write_nifti(tmp_path / "ab"[number % 2] / str(number) / "ct.nii", padded)
+    data = load_training_data(tmp_path, SMALL)
+    test, _ = load_evaluation_data(tmp_path, SMALL, "ab", trained_on=data.train.input_keys())
+    assert paths(test) == paths(data.test)
+
+
+def test_masks_beside_the_images_are_left_out(tmp_path):
+    write_images(tmp_path, ["mask/images", "mask/masks", "b/images", "b/Masks"], count=5)
+    report = summary(tmp_path)
+    assert report["classes"] == {"b": 5, "mask": 5}
+    assert told(report["problems"], "10 masks are left out")
+
+
 def test_unreadable_files_stop_training_and_are_listed_by_the_summary(tmp_path):
     write_images(tmp_path, "ab", count=5)
     for name in ("a/0.png", "b/1.png"):
