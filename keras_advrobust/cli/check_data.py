@@ -63,8 +63,7 @@ def _anchors(values: flags.FlagValues) -> tuple[Any, tuple[int, int]]:
     from keras_advrobust.cli import config
 
     config.parse(values.gin_file or [_DEFAULT_CONFIG], values.gin_params)
-    if (make_network := config.detector_class()) is None:
-        raise UserError("The data has boxes, but the config is not a detector's.")
+    make_network = config.detector_class("The data has boxes")
     size = height_and_width(config.macro("IMAGE_SIZE"))
     return make_network(1).anchors(size), size
 

@@ -93,12 +93,14 @@ def macro(name: str) -> Any:
     return gin.query_parameter(f"%{name}")
 
 
-def detector_class() -> Callable[..., Any] | None:
-    """What builds the config's network from a class count, if it is a detector's config."""
+def detector_class(reason: str) -> Callable[..., Any]:
+    """What builds the config's network from a class count. `reason` says why one is needed."""
     try:
         return macro("NETWORK").scoped_configurable_fn
-    except ValueError:
-        return None
+    except ValueError as error:
+        raise UserError(
+            f"{reason}, but the config is not a detector's. Give one such as d0_tg.gin."
+        ) from error
 
 
 def differences(old: str, new: str) -> list[str]:

@@ -24,13 +24,14 @@ def run(values: flags.FlagValues) -> None:
     from keras_advrobust.settings import height_and_width
 
     text = config.parse(values.gin_file, values.gin_params)
+    make_network = config.detector_class("The checkpoint holds a detector")
     folder = RunFolder(values.model_dir)
     folder.require_unused()
     detector = from_google_checkpoint(
         values.checkpoint,
         values.normalization,
         height_and_width(config.macro("IMAGE_SIZE")),
-        config.CONFIGURABLES[config.macro("NETWORK").selector],
+        make_network,
         values.class_names,
     )
     folder.create(text, detector)

@@ -57,6 +57,11 @@ def test_a_mistake_gets_one_message(flag, expected, error_of, tmp_path, monkeypa
     assert not list(tmp_path.iterdir())
 
 
+def test_weights_are_not_imported_under_a_classifier_s_config(error_of, tmp_path):
+    flags = ["--checkpoint=d0.tar.gz", "--normalization=advprop", f"--model_dir={tmp_path}"]
+    assert "not a detector's" in error_of(["import_weights", "--gin_file=cap_deit.gin", *flags])
+
+
 def test_a_run_folder_from_the_future_or_from_nowhere_is_refused(error_of, tmp_path):
     assert "does not exist" in error_of(["export", f"--model_dir={tmp_path}/x", "--output=y"])
     (tmp_path / "run.json").write_text('{"format_version": 99}')
