@@ -7,10 +7,13 @@ import tensorflow as tf
 
 
 def compile_function(function: Callable[..., Any], use_xla: bool) -> Callable[..., Any]:
-    compiled = tf.function(function, jit_compile=use_xla, autograph=False)
+    return without_graph_optimizer(tf.function(function, jit_compile=use_xla, autograph=False))
+
+
+def without_graph_optimizer(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """On graphs of this size TensorFlow's optimizer takes half a minute and gains nothing."""
 
     def call(*arguments: Any) -> Any:
-        # On graphs of this size TensorFlow's graph optimizer takes half a minute and gains nothing.
         options = tf.config.optimizer.get_experimental_options()
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
         try:

@@ -94,6 +94,14 @@ class TrainingMethod(TrainingStep):
             distributed.total(_logs(losses, logits, targets, distributed.global_size(images)))
         )
 
+    def check_logs(self, logs: Logs) -> Logs:
+        if self.jit_compile and math.isnan(logs["loss"]):
+            raise UserError(
+                "The loss is NaN. Scale the images to [0, 1] and number the labels from 0 to "
+                f"{self.num_classes - 1}, or lower the learning rate. Then build the network again."
+            )
+        return logs
+
     def ramp(self, steps: int) -> tf.Tensor | float:
         """Rises evenly from `1 / steps` at the first step to 1 at step `steps`, and stays there."""
         if steps <= 1:
@@ -141,7 +149,7 @@ class TrainingMethod(TrainingStep):
             is_labelled,
             [f"Number the labels from 0 to {self.num_classes - 1}, or make each row add up to 1."],
         )
-        # XLA drops assertions. A loss of NaN is the next best alarm.
+        # XLA drops assertions. A loss of NaN gets out, to `check_logs`.
         return images, tf.where(is_scaled & is_labelled, targets, math.nan)
 
 

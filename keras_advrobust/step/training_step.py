@@ -13,7 +13,9 @@ from keras_advrobust.layers.nesting import all_layers
 from keras_advrobust.layers.precision import uses_float16
 from keras_advrobust.layers.recomputation import recomputing
 from keras_advrobust.layers.split_batch_norm import is_synchronized, moving_statistics
+from keras_advrobust.runtime import without_graph_optimizer
 from keras_advrobust.settings import require_count
+from keras_advrobust.step.clipping import clip
 from keras_advrobust.step.micro_batches import sum_over_parts
 from keras_advrobust.step.replica_xla import ReplicaXla
 
@@ -106,17 +108,26 @@ class TrainingStep(keras.Model):
     def uses_xla(self) -> bool:
         return bool(self.jit_compile) or self._replica_xla is not None
 
+    def make_train_function(self, force: bool = False) -> None:
+        if force or not self.train_function:
+            super().make_train_function(force=True)
+            step = without_graph_optimizer(self.train_function)
+            self.train_function: Callable[[Any], Logs] = lambda data: self.check_logs(step(data))
+
+    def check_logs(self, logs: Logs) -> Logs:
+        """Sees the result of each step of `fit` outside the graph, where it can raise an error."""
+        return logs
+
     def train_step(self, data: Any) -> Logs:
         gradients, logs = self.compute_gradients(data)
         self._average_statistics()
         # Keras's optimizers sum over the replicas again, and all divide by the loss scale.
         inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-        copies = (
-            1 if getattr(inner, "takes_summed_gradients", False) else distributed.replica_count()
-        )
+        sums_again = not getattr(inner, "takes_summed_gradients", False)
+        copies = distributed.replica_count() if sums_again else 1
         factor = self.loss_scale() / copies
         if self.clip_norm is not None:
-            gradients, logs["gradient_norm"] = _clip(gradients, self.clip_norm, factor)
+            gradients, logs["gradient_norm"] = clip(gradients, self.clip_norm, factor)
         elif self._scales_loss or copies > 1:
             gradients = [gradient * factor for gradient in gradients]
         self.optimizer.apply(gradients, self.trainable_weights)
@@ -182,13 +193,3 @@ class TrainingStep(keras.Model):
             sums = distributed.total(stateless.read(variables))
             for variable, summed in zip(variables, sums, strict=True):
                 variable.assign(summed / count)
-
-
-def _clip(gradients: Gradients, limit: float, factor: Any) -> tuple[Gradients, tf.Tensor]:
-    """Clips and multiplies by `factor` in one pass. Also returns the norm, or 0 on overflow."""
-    norms = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(gradient) for gradient in gradients]))
-    scales = limit / tf.maximum(norms, limit)
-    scales *= factor * limit / tf.maximum(tf.norm(norms * scales), limit)
-    clipped = [g * scale for g, scale in zip(gradients, tf.unstack(scales), strict=True)]
-    norm = tf.norm(norms)
-    return clipped, tf.where(tf.math.is_finite(norm), norm, 0.0)

@@ -41,9 +41,8 @@ def _lease(path: BucketPath) -> Iterator[None]:
         _require_unchanged(path, path.read_bytes(), _MISSED_BEATS * _BEAT_SECONDS)
     ours = uuid.uuid4().hex
     write_text(path, ours)
-    _require_unchanged(
-        path, ours.encode(), _BEAT_SECONDS / 5
-    )  # of two that start at once, one wins
+    # Of two that start at once, one wins.
+    _require_unchanged(path, ours.encode(), _BEAT_SECONDS / 5)
     released = threading.Event()
 
     def beat() -> None:

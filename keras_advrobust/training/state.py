@@ -135,10 +135,8 @@ class TrainingState:
 
         if not tf.distribute.has_strategy():
             return on_replica(batch)
-        # Each replica reports the figures of the global batch.
-        return self._strategy.experimental_local_results(self._strategy.run(on_replica, (batch,)))[
-            0
-        ]
+        logs = self._strategy.run(on_replica, (batch,))
+        return self._strategy.experimental_local_results(logs)[0]  # each has the global batch's
 
 
 def _distinct(groups: Iterable[Iterable[keras.Variable]]) -> list[keras.Variable]:

@@ -12,6 +12,7 @@ from keras_advrobust.classification.methods.attention_kernels import Kernels, ke
 from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
 from keras_advrobust.classification.training_method import Samples
 from keras_advrobust.distributed import global_size
+from keras_advrobust.settings import require_count, require_positive
 from keras_advrobust.step import Gradients, Logs
 
 
@@ -60,6 +61,8 @@ class CAP(WeightNoiseMethod):
             gamma=gamma,
             **kwargs,
         )
+        require_count("CAP.filter_radius", filter_radius)
+        require_positive("CAP.filter_temperature", filter_temperature)
         self.use_filter, self.label_softening = use_filter, label_softening
         self.filter_radius, self.filter_temperature = filter_radius, filter_temperature
         self.use_noise = use_noise

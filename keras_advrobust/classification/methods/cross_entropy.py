@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.attacks.ascent import ascend
+from keras_advrobust.attacks.inputs import check_epsilon
 from keras_advrobust.attacks.signed_gradient import LEVEL
 from keras_advrobust.classification.distances import cross_entropy
 from keras_advrobust.classification.methods.multi_step import MultiStepMethod, uniform_start
@@ -48,6 +49,7 @@ class FastAdversarialTraining(CleanTraining):
         **kwargs: Any,
     ) -> None:
         super().__init__(network, **kwargs)
+        check_epsilon(epsilon)
         self.epsilon = epsilon
         self.relative_step_size = relative_step_size
         self.epsilon_ramp_steps = epsilon_ramp_steps

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.attacks.ascent import Objective, ascend
+from keras_advrobust.attacks.inputs import check_epsilon
 from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.classification.training_method import Samples, TrainingMethod
 from keras_advrobust.layers import draws
@@ -41,6 +42,7 @@ class MultiStepMethod(TrainingMethod):
         **kwargs: Any,
     ) -> None:
         super().__init__(network, **kwargs)
+        check_epsilon(epsilon)
         require_count("ATTACK_STEPS", attack_steps)
         require_positive("ATTACK_STEP_SIZE", step_size)
         self.epsilon, self.step_size = epsilon, step_size
