@@ -109,7 +109,7 @@ class TrainingStep(keras.Model):
         return bool(self.jit_compile) or self._replica_xla is not None
 
     def make_train_function(self, force: bool = False) -> None:
-        if force or not self.train_function:
+        if force or self.train_function is None:
             super().make_train_function(force=True)
             step = without_graph_optimizer(self.train_function)
             self.train_function: Callable[[Any], Logs] = lambda data: self.check_logs(step(data))
