@@ -7,11 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.backbones.attention import Assignments, Linear, SelfAttention, small_normal
+from keras_advrobust.backbones.attention import Assignments, Linear, small_normal
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.fused import pointwise_conv
-from keras_advrobust.layers.nesting import all_layers
 
 ImageSize = int | Sequence[int]
 
@@ -65,12 +64,6 @@ class AttentionNetwork(keras.Model):
     @property
     def output_shape(self) -> tuple[int | None, ...]:
         return (None, self.num_classes)
-
-    @property
-    def attention_kernels(self) -> list[keras.Variable]:
-        """The query-key-value and output kernels of each attention layer."""
-        attentions = [x for x in all_layers(self) if isinstance(x, SelfAttention)]
-        return [kernel for attention in attentions for kernel in attention.kernels]
 
     def add_head(self, width: int) -> None:
         self.head = Linear(

@@ -14,6 +14,7 @@ from keras_advrobust.backbones.visformer import Visformer
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.fused import fast_gradients
 from tests.backbones import timm_references
+from tests.classification.small_training import attention_kernels
 
 DEIT, VISFORMER = "deit_tiny_patch16_224", "visformer_tiny"
 NETWORKS = {DEIT: DeiT, VISFORMER: Visformer}
@@ -72,8 +73,8 @@ def count(variables):
 def test_sizes_are_the_published_ones(network_class, parameters, kernels, kernel_values):
     network = network_class()
     assert count(network.trainable_weights) == parameters
-    assert len(network.attention_kernels) == kernels
-    assert count(network.attention_kernels) == kernel_values
+    assert len(attention_kernels(network)) == kernels
+    assert count(attention_kernels(network)) == kernel_values
 
 
 @pytest.mark.parametrize("case", timm_references.CASES)
@@ -146,7 +147,7 @@ def test_a_saved_network_comes_back_the_same(build, tmp_path):
     network.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_array_equal(loaded(images), network(images))
-    assert len(loaded.attention_kernels) == len(network.attention_kernels) == 4
+    assert len(attention_kernels(loaded)) == len(attention_kernels(network)) == 4
 
 
 @each_small_network

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.classification.guided_filter import self_guided_filter
+from tests.classification.small_training import attention_kernels
 
 
 def kl(p, q):
@@ -63,8 +64,8 @@ def slow_step(
         surrogate = copy_of(network)
         with tf.GradientTape() as tape:
             loss = surrogate_loss(surrogate, images, labels, beta, use_filter)
-        gradients = tape.gradient(loss, surrogate.attention_kernels)
-        for kernel, gradient in zip(noisy.attention_kernels, gradients, strict=True):
+        gradients = tape.gradient(loss, attention_kernels(surrogate))
+        for kernel, gradient in zip(attention_kernels(noisy), gradients, strict=True):
             kernel.assign_add(gamma * tf.norm(kernel) * gradient / tf.norm(gradient))
 
     attacked = images + 0.001 * tf.stack(

@@ -25,6 +25,11 @@ def small_visformer():
     return network
 
 
+def attention_kernels(network):
+    """Found by name, where CAP goes by the layers' types."""
+    return [w for w in network.weights if w.path.endswith(("qkv/kernel", "attn/proj/kernel"))]
+
+
 def batch_for(network):
     """Four images whose texture is faint enough for the filter to remove."""
     random = np.random.default_rng(1)

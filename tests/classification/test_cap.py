@@ -8,6 +8,7 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.layers import draws
 from tests.classification.slow_cap import copy_of, slow_step, surrogate_loss
 from tests.classification.small_training import (
+    attention_kernels,
     batch_for,
     compiled_step,
     flat,
@@ -165,7 +166,7 @@ def test_two_replicas_take_a_warm_up_step_with_batch_norm():
     cap, _ = step_on_two_replicas(small_visformer, noise_warmup_steps=1, attack_ramp_steps=1)
     assert np.isfinite(flat(cap.optimizer.gradients)).all()
     for kernel, original in zip(
-        cap.network.attention_kernels, small_visformer().attention_kernels, strict=True
+        attention_kernels(cap.network), attention_kernels(small_visformer()), strict=True
     ):
         np.testing.assert_array_equal(kernel.value.values, [original.numpy()] * 2)
 
