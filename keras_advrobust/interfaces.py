@@ -89,9 +89,17 @@ class Task(Protocol):
     score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
 
     def batches(
-        self, batch_size: int, seed: int, first_step: int, context: InputContext | None = None
+        self,
+        batch_size: int,
+        seed: int,
+        first_step: int,
+        context: InputContext | None = None,
+        last_stage_start: int = 0,
     ) -> tf.data.Dataset:
-        """The endless training batches from `first_step` on: whole, or this worker's replicas'."""
+        """The endless training batches from `first_step` on: whole, or this worker's replicas'.
+
+        The last stage takes those from `last_stage_start` on, which a task may treat differently.
+        """
 
     def validate(self) -> Metrics:
         """Scores the current weights on the validation set, and calibrates `predictor`."""

@@ -1,7 +1,6 @@
 """CT classification, as the training loop sees it."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -26,7 +25,6 @@ from keras_advrobust.files import any_path
 from keras_advrobust.interfaces import InputContext, Metrics, Stage
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_count, require_data
-from keras_advrobust.step import TrainingStep
 from keras_advrobust.terminal import log
 
 _PICTURES = 4
@@ -113,15 +111,19 @@ class ClassificationTask:
         self.predictor = SliceClassifier(
             network, names, loaded.preprocessing, epsilon, rename_classes, trained_on
         )
-        curriculum = curriculum or Curriculum()
-        *warm_up, last = curriculum.stages(network, epsilon, seed, self.training_size, helper)
-        self._warm_up_steps: dict[str, int] = {}
-        self.stages = [*map(self._noting_length, warm_up), last]
+        self.stages: Sequence[Stage] = (curriculum or Curriculum()).stages(
+            network, epsilon, seed, self.training_size, helper
+        )
 
     def batches(
-        self, batch_size: int, seed: int, first_step: int, context: InputContext | None = None
+        self,
+        batch_size: int,
+        seed: int,
+        first_step: int,
+        context: InputContext | None = None,
+        last_stage_start: int = 0,
     ) -> tf.data.Dataset:
-        augmented = self.augmentation, sum(self._warm_up_steps.values())
+        augmented = self.augmentation, last_stage_start
         return training_batches(
             self.training_set, batch_size, seed, first_step, self.flip, context, *augmented
         )
@@ -164,15 +166,6 @@ class ClassificationTask:
     def write_summaries(self, batch: object) -> None:
         images, _ = next(scoring.chunks(self.validation_set.at_most(_PICTURES)))
         tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
-
-    def _noting_length(self, stage: Stage) -> Stage:
-        """The loop decides a stage's length, and tells it only to `make_model`."""
-
-        def make_model(steps: int) -> TrainingStep:
-            self._warm_up_steps[stage.name] = steps
-            return stage.make_model(steps)
-
-        return dataclasses.replace(stage, make_model=make_model)
 
 
 def _load(folder: str | Path, size: tuple[int, int]) -> SliceClassifier:

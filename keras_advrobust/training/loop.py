@@ -73,8 +73,9 @@ def train(
         phases = list(_phases(task, plan, optimization or Optimization(), batch_size))
         state = TrainingState(phases, average_decay, execution)
         first_step = _start_or_resume(run, state, task)
+        last_stage_start = sum(plan.stage_steps[:-1])
         batches = strategy.distribute_datasets_from_function(
-            lambda context: task.batches(batch_size, seed, first_step, context)
+            lambda context: task.batches(batch_size, seed, first_step, context, last_stage_start)
         )
         sample = task.batches(batch_size, seed, 0).take(1)
         evaluator = Evaluator(task, state, run, sample)

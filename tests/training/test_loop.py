@@ -1,6 +1,7 @@
 import json
 import resource
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tensorflow import make_ndarray
 
 from keras_advrobust.errors import Interrupted, UserError
 from keras_advrobust.files import any_path
+from keras_advrobust.interfaces import Stage
 from keras_advrobust.training import Execution, run_lock
 from keras_advrobust.training.state import TrainingState
 from tests.training.toy_task import ToyTask, checkpointed, run_toy
@@ -152,3 +154,11 @@ def test_a_float16_run_validates_and_saves_in_float32_and_may_go_on_in_float32(t
     ((_, steps_at_this_scale),) = checkpointed(tmp_path)["loss_scales/.ATTRIBUTES/VARIABLE_VALUE"]
     assert steps_at_this_scale > 2  # so the count went on from the first run's
     assert history_of(run_toy(tmp_path, steps=12))[-1]["step"] == 12
+
+
+def test_the_batches_are_told_where_the_last_stage_starts(tmp_path):
+    task = ToyTask(batch_norm=False)
+    task.stages.insert(0, Stage("first", task.stages[0].make_model, share=0.4))
+    with mock.patch.object(task, "batches", wraps=task.batches) as batches:
+        run_toy(tmp_path, steps=8, task=task)
+    assert batches.call_args_list[0] == mock.call(4, 0, 0, mock.ANY, 3)

@@ -35,7 +35,7 @@ class ToyTask:
         )
         self.stages = [Stage("clean", lambda steps: CleanTraining(self.network))]
 
-    def batches(self, batch_size, seed, first_step, context=None):
+    def batches(self, batch_size, seed, first_step, context=None, last_stage_start=0):
         samples = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).repeat()
         samples, size = worker_share(samples.skip(first_step * batch_size), batch_size, context)
         return samples.batch(size, drop_remainder=True)
