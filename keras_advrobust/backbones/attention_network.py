@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.backbones.attention import Assignments, Linear, small_normal
+from keras_advrobust.backbones.normalization import normalize
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.fused import pointwise_conv
@@ -80,7 +81,8 @@ class AttentionNetwork(keras.Model):
         raise NotImplementedError
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        features = self.features(self._normalize(tf.cast(images, tf.float32)), training)
+        images = tf.ensure_shape(tf.cast(images, tf.float32), self.input_shape)
+        features = self.features(normalize(images, self.mean, self.std), training)
         return tf.cast(self.head(features), tf.float32)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -93,13 +95,6 @@ class AttentionNetwork(keras.Model):
             "mean": self.mean,
             "std": self.std,
         }
-
-    def _normalize(self, images: tf.Tensor) -> tf.Tensor:
-        # Broadcasting is much faster over whole rows than over three channels.
-        height, width = self.image_size
-        rows = tf.reshape(images, [-1, width * 3])
-        rows = (rows - np.tile(self.mean, width)) / np.tile(self.std, width)
-        return tf.reshape(rows, [-1, height, width, 3])
 
 
 def resample_positions(grid: np.ndarray, size: Sequence[int]) -> np.ndarray:

@@ -1,6 +1,10 @@
 """The input scalings that pretrained weights expect."""
 
 import dataclasses
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -13,6 +17,13 @@ class Normalization:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     padding: tuple[float, float, float]
+
+
+def normalize(images: tf.Tensor, mean: Sequence[float], std: Sequence[float]) -> tf.Tensor:
+    """Scales float32 [B, H, W, 3] by whole rows: a CPU is slow to broadcast only 3 values."""
+    batch, height, width, _ = shape = keras.ops.shape(images)
+    rows = tf.reshape(images, [batch, height, 3 * width])
+    return tf.reshape((rows - tf.tile(mean, [width])) / tf.tile(std, [width]), shape)
 
 
 NORMALIZATIONS = {

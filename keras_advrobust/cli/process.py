@@ -38,6 +38,7 @@ def prepare_process(strategy: str = "one_device", tpu: str = "local") -> Any:
 def _configure() -> bool:
     """Returns whether TensorFlow has yet to start, and should do so quietly."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")  # where there are such
     gc.set_threshold(100_000)  # tracing makes millions of objects that all stay alive
     if platform.libc_ver()[0] == "glibc":
         # Handing freed tensors back to the system costs a page fault for each page of the next.

@@ -68,7 +68,7 @@ class FileDetection:
             "size": tf.TensorSpec([None, 2]),
         }
         self._prepare = tf.function(inference.prepare, [pixels], autograph=False)
-        self._detect = tf.function(inference.detect, [batch], autograph=False)
+        self._detect = tf.function(inference.detect, [batch, tf.TensorSpec([])], autograph=False)
 
     def in_pixels(self, pixels: np.ndarray, score_threshold: float) -> list[dict[str, Any]]:
         """From uint8 RGB [H, W, 3]."""
@@ -85,7 +85,7 @@ class FileDetection:
         self, images: list[Prepared], score_threshold: float
     ) -> Iterator[list[dict[str, Any]]]:
         batch = tf.nest.map_structure(lambda *rows: tf.stack(rows), *images)
-        for found in unbatch(self._detect(batch)):
+        for found in unbatch(self._detect(batch, score_threshold)):
             yield describe(found, self._classes, score_threshold)
 
     def _load_all(self, paths: Sequence[Path]) -> Iterator[_Loaded | Prediction]:

@@ -26,7 +26,7 @@ class Head(keras.layers.Layer):
         raise NotImplementedError
 
     def project(self, features: list[tf.Tensor]) -> tf.Tensor:
-        """The outputs [B, cells, outputs] of all levels."""
+        """The outputs [B, cells, ...] of all levels."""
         raise NotImplementedError
 
     def call(self, features: list[tf.Tensor], training: bool | None = None) -> tf.Tensor:
@@ -46,7 +46,7 @@ class SeparableHead(Head):
 
     def project(self, features: list[tf.Tensor]) -> tf.Tensor:
         # Joining the levels before the projection moves far less memory than after it.
-        return self.projection(_joined([self.depthwise(x) for x in features]))
+        return self.projection(_joined([self.depthwise(x) for x in features])[:, :, None])
 
 
 class HeadBlock(keras.layers.Layer):

@@ -50,16 +50,20 @@ class Inference:
     def candidates(self, canvases: tf.Tensor) -> Candidates:
         return postprocess.best_candidates(self.outputs(canvases), self.anchors)
 
-    def finish(self, candidates: Candidates, scale: tf.Tensor, size: tf.Tensor) -> Detections:
+    def finish(
+        self, candidates: Candidates, scale: tf.Tensor, size: tf.Tensor, min_score: float = 0.0
+    ) -> Detections:
         """Suppresses overlaps, and moves the boxes to the images' own pixels."""
         found = postprocess.suppress_overlaps(
-            candidates, self.anchors, self.num_classes, self.max_detections
+            candidates, self.anchors, self.num_classes, self.max_detections, min_score
         )
         scale, size = (tf.tile(pair, [1, 2])[:, None] for pair in (scale, size))
         return found | {"boxes": tf.clip_by_value(found["boxes"] / scale, 0.0, size)}
 
-    def detect(self, batch: Prepared) -> Detections:
-        return self.finish(self.candidates(batch["canvas"]), batch["scale"], batch["size"])
+    def detect(self, batch: Prepared, min_score: float) -> Detections:
+        return self.finish(
+            self.candidates(batch["canvas"]), batch["scale"], batch["size"], min_score
+        )
 
 
 def unbatch(found: Detections) -> Iterator[dict[str, np.ndarray]]:

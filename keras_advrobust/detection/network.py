@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.backbones.normalization import NORMALIZATIONS
+from keras_advrobust.backbones.normalization import NORMALIZATIONS, normalize
 from keras_advrobust.detection.anchors import OCTAVES, anchor_boxes
 from keras_advrobust.detection.fpn import LEVELS
 from keras_advrobust.detection.heads import Head
@@ -74,10 +74,8 @@ class DetectionNetwork(keras.Model):
         if not images.dtype.is_floating:
             raise UserError(f"Images must be floats in [0, 1], not {images.dtype.name}: / 255.")
         images = tf.cast(images, tf.float32)
-        normalization = NORMALIZATIONS[self.normalization]
-        features = self.backbone(
-            (images - normalization.mean) / normalization.std, training=training
-        )
+        scaling = NORMALIZATIONS[self.normalization]
+        features = self.backbone(normalize(images, scaling.mean, scaling.std), training=training)
         features = self.pyramid(features, training=training)
         return {
             "class_logits": tf.cast(self.class_head(features, training=training), tf.float32),

@@ -19,16 +19,8 @@ Candidates = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 """Before suppression: boxes [B, K, 4], scores [B, K] and classes [B, K]."""
 
 
-def select_detections(
-    outputs: Outputs, anchors: tf.Tensor, max_detections: int = 100
-) -> Detections:
-    """Per-class Gaussian soft-NMS over the best (anchor, class) pairs. Boxes are not clipped."""
-    candidates, num_classes = best_candidates(outputs, anchors), outputs["class_logits"].shape[-1]
-    return suppress_overlaps(candidates, anchors, num_classes, max_detections)
-
-
 def best_candidates(outputs: Outputs, anchors: tf.Tensor) -> Candidates:
-    """The part of `select_detections` that an accelerator can run."""
+    """The best pairs of anchor and class. An accelerator can run this, but not the suppression."""
     logits = outputs["class_logits"]
     num_classes = logits.shape[-1]
     anchors = tf.convert_to_tensor(anchors)
@@ -44,8 +36,17 @@ def best_candidates(outputs: Outputs, anchors: tf.Tensor) -> Candidates:
 
 
 def suppress_overlaps(
-    candidates: Candidates, anchors: tf.Tensor, num_classes: int, max_detections: int
+    candidates: Candidates,
+    anchors: tf.Tensor,
+    num_classes: int,
+    max_detections: int,
+    min_score: float = 0.0,
 ) -> Detections:
+    """Per-class Gaussian soft-NMS. Boxes are not clipped.
+
+    Stopping at `min_score` saves work, and changes no detection that scores as much.
+    """
+    floor = tf.maximum(0.999 * min_score, MIN_SCORE)  # the operation leaves out an equal score
     reach = 2 * tf.reduce_max(anchors)
 
     def suppress(candidates: Candidates) -> Detections:
@@ -55,7 +56,7 @@ def suppress_overlaps(
             scores,
             max_detections,
             iou_threshold=1.0,
-            score_threshold=MIN_SCORE,
+            score_threshold=floor,
             soft_nms_sigma=_SOFT_NMS_SIGMA,
         )
         padding = [0, max_detections - tf.size(kept)]

@@ -27,7 +27,7 @@ def detector_signatures(
                 fn_output_signature=prepared,
             )
             candidates = best_candidates(network(batch["canvas"]), inference.anchors)
-            found = inference.finish(candidates, batch["scale"], batch["size"])
+            found = inference.finish(candidates, batch["scale"], batch["size"], score_threshold)
             kept = (found["scores"] >= score_threshold) & (found["scores"] > 0)
             ids = tf.gather(tf.constant(list(classes), tf.int64), found["classes"])
             names = tf.gather(list(classes.values()), found["classes"])

@@ -66,6 +66,8 @@ class Conv(keras.layers.Layer):
         if scale is not None:
             kernel *= scale[:, None] if self.depthwise else scale
             bias = shift if bias is None else bias * scale + shift
+        if (self.size, self.stride, self.depthwise) == (1, 1, False):
+            return fused.pointwise_conv(x, kernel, bias)
         x = self._convolve(x, tf.cast(kernel, x.dtype))
         return x if bias is None else tf.nn.bias_add(x, tf.cast(bias, x.dtype))
 
@@ -78,8 +80,6 @@ class Conv(keras.layers.Layer):
         return self(x, *norm.scale_and_shift())
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        if (self.size, self.stride, self.depthwise) == (1, 1, False):
-            return fused.pointwise_conv(x, kernel)
         padding = "SAME"
         if self.symmetric_padding and self.stride > 1:
             margin = [self.size // 2] * 2

@@ -70,19 +70,23 @@ def swish_and_mean(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def pointwise_conv(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
-    """Maps [..., C] by weights [C, O] or [1, 1, C, O] in one matrix product, bias included."""
+    """Maps [..., C] by weights [C, O] or [1, 1, C, O], bias included."""
     inputs, outputs = weights.shape[-2:]
-    matrix = tf.cast(tf.reshape(weights, [inputs, outputs]), x.dtype)
-    product = tf.matmul(tf.reshape(x, [-1, inputs]), matrix)
+    weights = tf.cast(weights, x.dtype)
+    if bias is not None and x.shape.rank == 4 and not is_enabled():
+        # In inference oneDNN merges the bias and a swish into a convolution, not into a product.
+        product = tf.nn.conv2d(x, tf.reshape(weights, [1, 1, inputs, outputs]), 1, "SAME")
+        return tf.nn.bias_add(product, tf.cast(bias, x.dtype))
+    product = tf.matmul(tf.reshape(x, [-1, inputs]), tf.reshape(weights, [inputs, outputs]))
     if bias is not None:
         product = tf.nn.bias_add(product, tf.cast(bias, x.dtype))
     return tf.reshape(product, [*keras.ops.shape(x)[:-1], outputs])
 
 
 def depthwise_conv(x: tf.Tensor, weights: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
-    """A depthwise convolution with weights [k, k, C, 1], k odd."""
-    if is_enabled() and (stride, padding) == (1, "SAME") and not has_accelerator():
-        return _cpu_depthwise_conv(x, weights)
+    """A depthwise convolution with weights [k, k, C, 1], k odd. At stride 1 it keeps the size."""
+    if is_enabled() and not has_accelerator() and x.shape[1:].is_fully_defined():
+        return _cpu_depthwise_conv(x, weights, stride, padding)
     return tf.nn.depthwise_conv2d(x, weights, [1, stride, stride, 1], padding)
 
 
@@ -134,17 +138,29 @@ def _fused_swish_and_mean(x: tf.Tensor) -> tuple[tuple[tf.Tensor, tf.Tensor], Ca
     return _with_spatial_mean(_shaped_like(_swish_kernel(x), x)), backward
 
 
-@tf.custom_gradient
-def _cpu_depthwise_conv(x: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-    strides = [1, 1, 1, 1]
+def _cpu_depthwise_conv(x: tf.Tensor, weights: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
+    strides, size = [1, stride, stride, 1], weights.shape[0]
 
-    def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        to_input = tf.nn.depthwise_conv2d(upstream, tf.reverse(weights, [0, 1]), strides, "SAME")
-        # Spelling the padding out avoids oneDNN's kernel, which is the slower one for 5×5.
-        margin = weights.shape[0] // 2
-        padding = "SAME" if margin == 1 else [[0, 0], [margin] * 2, [margin] * 2, [0, 0]]
-        return to_input, tf.nn.depthwise_conv2d_backprop_filter(
-            x, weights.shape, upstream, strides, padding
-        )
+    @tf.custom_gradient
+    def convolve(x: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        result = tf.nn.depthwise_conv2d(x, weights, strides, padding)
 
-    return tf.nn.depthwise_conv2d(x, weights, strides, "SAME"), backward
+        def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            if stride == 1:
+                flipped = tf.reverse(weights, [0, 1])
+                to_input = tf.nn.depthwise_conv2d(upstream, flipped, strides, padding)
+            else:
+                to_input = tf.nn.depthwise_conv2d_backprop_input(
+                    keras.ops.shape(x), weights, upstream, strides, padding
+                )
+            # Spelling the padding out avoids oneDNN's kernel, which is the slower one for 5×5.
+            sides = zip(x.shape[1:3], result.shape[1:3], strict=True)
+            excess = [max((after - 1) * stride + size - before, 0) for before, after in sides]
+            margins = [[0, 0], *([n // 2, n - n // 2] for n in excess), [0, 0]]
+            return to_input, tf.nn.depthwise_conv2d_backprop_filter(
+                x, weights.shape, upstream, strides, padding if size == 3 else margins
+            )
+
+        return result, backward
+
+    return convolve(x, weights)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from keras_advrobust.detection import Augmentation, assign_targets
 from keras_advrobust.detection.anchors import anchor_boxes, decode_boxes, encode_boxes
 from keras_advrobust.detection.canvas import place_on_canvas
-from keras_advrobust.detection.postprocess import select_detections
+from keras_advrobust.detection.postprocess import best_candidates, suppress_overlaps
 from tests.detection.plain import iou
 
 ANCHORS = anchor_boxes((40, 56), (3, 4), 2.0, (1, 2, 0.5))
@@ -75,7 +75,7 @@ def test_soft_nms_equals_a_plain_per_class_loop(classes):
     logits = np.random.normal(-4, 2, (1, len(ANCHORS), classes)).astype("float32")
     codes = np.random.normal(0, 0.3, (1, len(ANCHORS), 4)).astype("float32")
     outputs = {"class_logits": tf.constant(logits), "box_codes": tf.constant(codes)}
-    found = select_detections(outputs, ANCHORS, max_detections=30)
+    found = suppress_overlaps(best_candidates(outputs, ANCHORS), ANCHORS, classes, 30)
 
     boxes, scores = decode_boxes(codes[0], ANCHORS).numpy(), 1 / (1 + np.exp(-logits[0]))
     for rank in range(30):
@@ -85,3 +85,14 @@ def test_soft_nms_equals_a_plain_per_class_loop(classes):
         np.testing.assert_allclose(found["boxes"][0, rank], boxes[anchor], atol=1e-4)
         scores[:, index] *= [np.exp(-(iou(box, boxes[anchor]) ** 2) / 0.5) for box in boxes]
         scores[anchor, index] = 0
+
+
+def test_a_minimum_score_changes_no_detection_that_reaches_it():
+    logits = tf.random.normal([1, len(ANCHORS), 3], -4, 2)
+    outputs = {"class_logits": logits, "box_codes": tf.random.normal([1, len(ANCHORS), 4], 0, 0.3)}
+    candidates = best_candidates(outputs, ANCHORS)
+    whole = suppress_overlaps(candidates, ANCHORS, 3, 30)
+    cut_short = suppress_overlaps(candidates, ANCHORS, 3, 30, whole["scores"][0, 9])
+    assert 10 <= cut_short["count"][0] < 30
+    for name in "boxes", "scores", "classes":
+        np.testing.assert_allclose(cut_short[name][0, :10], whole[name][0, :10], 1e-6)

@@ -11,7 +11,7 @@ import keras_advrobust
 from keras_advrobust.cli import main
 from keras_advrobust.detection import DetectionLoss, EfficientDet, assign_targets
 from keras_advrobust.detection.data.coco import read_coco
-from keras_advrobust.detection.postprocess import select_detections
+from keras_advrobust.detection.postprocess import best_candidates, suppress_overlaps
 from keras_advrobust.detection.pretrained import from_google_checkpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import fused
@@ -84,7 +84,8 @@ def test_outputs_losses_and_input_gradients(detector, expected, scope):
 
 def test_best_detections(expected):
     outputs = {name: tf.constant(expected[name]) for name in ("class_logits", "box_codes")}
-    found = select_detections(outputs, expected["anchors"])
+    anchors, classes = expected["anchors"], outputs["class_logits"].shape[-1]
+    found = suppress_overlaps(best_candidates(outputs, anchors), anchors, classes, 100)
     # Further down, the scores have decayed by an IoU that Google's NumPy code widens by a pixel.
     assert_close(found["boxes"][:, :3], expected["detection_boxes"][:, :3])
     np.testing.assert_array_equal(

@@ -10,8 +10,11 @@ def swish_and_mean(x, _):
     return activated * mean
 
 
-def depthwise(x, kernel):
-    return tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "SAME")
+def depthwise(stride, padding):
+    return (
+        lambda x, k: fused.depthwise_conv(x, k, stride, padding),
+        lambda x, k: tf.nn.depthwise_conv2d(x, k, [1, stride, stride, 1], padding),
+    )
 
 
 @pytest.mark.parametrize(
@@ -23,13 +26,16 @@ def depthwise(x, kernel):
             lambda x, _: tf.nn.silu(x) * tf.reduce_mean(tf.nn.silu(x), [1, 2], True),
             1,
         ),
-        (lambda x, k: fused.depthwise_conv(x, k, 1, "SAME"), depthwise, 3),
-        (lambda x, k: fused.depthwise_conv(x, k, 1, "SAME"), depthwise, 5),
+        *(
+            (*depthwise(*options), size)
+            for options in [(1, "SAME"), (2, "SAME"), (2, "VALID")]
+            for size in (3, 5)
+        ),
         (fused.pointwise_conv, lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), 1),
     ],
 )
 def test_values_and_gradients_equal_tensorflows(operation, plain, size):
-    inputs = [3 * tf.random.normal([2, 7, 4, 6]), tf.random.normal([size, size, 6, 1])]
+    inputs = [3 * tf.random.normal([2, 7, 8, 6]), tf.random.normal([size, size, 6, 1])]
 
     def results(function):
         with tf.GradientTape() as tape:
