@@ -1,29 +1,24 @@
-"""benchmark WORKLOAD: times a step on random images, and prints one line of JSON.
+"""benchmark WORKLOAD: times a step, and prints one line of JSON.
 
-The workloads are det_advprop, det_advprop_fast, vanilla, detect, cap and pgd.
+det_advprop, det_advprop_fast, vanilla, detect, cap and pgd run on random images. input prepares
+256 images for training, from the val split of the detection set --data. autoattack attacks the
+folder --data, as benchmarks/autoattack_case.py writes it.
 """
 
 import json
-import resource
-import statistics
-import sys
-import time
-from collections.abc import Callable
 
 from absl import flags
 
 from keras_advrobust.errors import UserError
+from keras_advrobust.timing import time_step
 
 POSITIONAL_ARGUMENTS = 1
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "model",
-        None,
-        "d0 (the default) to d7; visformer_tiny (the default) or deit_tiny_patch16_224.",
-        values,
-    )
+    text = "d0 (the default) to d7, or retinanet; visformer (the default) or deit."
+    flags.DEFINE_string("model", None, text, values)
+    flags.DEFINE_string("data", None, "For input and autoattack.", values)
     flags.DEFINE_integer("batch", 4, "Images in a step.", 1, None, values)
     flags.DEFINE_integer("classes", 90, "The detector's classes.", 1, None, values)
     flags.DEFINE_integer("size", None, "The images' side. Default: the model's.", 32, None, values)
@@ -41,19 +36,8 @@ def run(values: flags.FlagValues, workload: str) -> None:
     if workload not in WORKLOADS:
         raise UserError(f"There is no workload '{workload}', only {', '.join(WORKLOADS)}.")
     execution = Execution(values.precision, values.micro_batch, values.recompute)
-    settings = Settings(values.model, values.batch, values.classes, values.size, execution)
-    step = WORKLOADS[workload](settings)
-    times = [_seconds(step) for _ in range(values.repeats + 2 if values.repeats else 1)]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    figures = {
-        "first_s": round(times[0], 2),
-        "median_s": round(statistics.median(times[2:]), 4) if values.repeats else None,
-        "peak_mb": peak >> (20 if sys.platform == "darwin" else 10),
-    }
+    settings = Settings(
+        values.model, values.data, values.batch, values.classes, values.size, execution
+    )
+    figures = time_step(WORKLOADS[workload](settings), values.repeats)
     print(json.dumps({"workload": workload, **values.flag_values_dict(), **figures}))
-
-
-def _seconds(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start

@@ -5,56 +5,74 @@ import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.attacks import PGD
+from keras_advrobust.attacks import PGD, AutoAttack
 from keras_advrobust.classification import CAP, DeiT, Visformer
+from keras_advrobust.cli import config
 from keras_advrobust.detection import (
-    DetAdvProp,
     Detector,
     EfficientDet,
-    MaxMaxAttack,
+    RetinaNet,
     assign_targets,
+    training_batches,
 )
+from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.detection.efficientdet import VARIANTS
+from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.precision import set_precision
 from keras_advrobust.serving.export import write_saved_model
 from keras_advrobust.step import TrainingStep
+from keras_advrobust.timing import Step
 from keras_advrobust.training import Execution, Optimization
 from keras_advrobust.training.state import Phase, TrainingState
 
-Step = Callable[[], object]  # returns a number, which makes a GPU finish its work
-
 _CLASSIFIERS = {"visformer": Visformer, "deit": DeiT}
+_RETINANET_SIDE = 640
+_INPUT_IMAGES = 256  # far more than are prefetched
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     model: str | None
+    data: str | None
     batch: int
     classes: int
     size: int | None
     execution: Execution
 
+    def required_data(self) -> Path:
+        if not self.data:
+            raise UserError("This workload needs --data. See --help.")
+        return Path(self.data)
+
 
 def _detector(settings: Settings) -> Detector:
-    network = EfficientDet(settings.classes, settings.model or "d0")
-    side = settings.size or VARIANTS[network.variant].image_size
+    network: DetectionNetwork
+    if settings.model == "retinanet":
+        network, usual_side = RetinaNet(settings.classes), _RETINANET_SIDE
+    else:
+        network = EfficientDet(settings.classes, settings.model or "d0")
+        usual_side = VARIANTS[network.variant].image_size
+    side = settings.size or usual_side
     return Detector(network, {i: str(i) for i in range(settings.classes)}, (side, side))
 
 
-def _detection_training(settings: Settings, **method: Any) -> Step:
+def _detection_training(gin_files: list[str], settings: Settings) -> Step:
+    """The method comes from the configs, and all else from `settings`."""
     detector = _detector(settings)
     boxes = tf.constant([[50.0, 60, 200, 300], [300, 300, 400, 380]]) * detector.image_size[0] / 512
     anchors = detector.network.anchors(detector.image_size)
     targets = assign_targets(anchors, boxes, tf.zeros(2, tf.int32))
     images = tf.random.uniform([settings.batch, *detector.image_size, 3])
     data = images, tf.nest.map_structure(lambda x: tf.stack([x] * settings.batch), targets)
-    return _training_step(DetAdvProp(detector.network, **method), Optimization(), data, settings)
+    config.parse(gin_files, [])
+    model = config.CONFIGURABLES["DetAdvProp"](detector.network)
+    return _training_step(model, Optimization(), data, settings)
 
 
 def _training_step(
@@ -64,7 +82,7 @@ def _training_step(
     set_precision(model.network, settings.execution.precision)
     phases = [Phase(model.name, model, optimizer, 10_000)]
     state = TrainingState(phases, execution=settings.execution)
-    return lambda: float(state.take_step(data)["loss"])
+    return lambda: {"loss": float(state.take_step(data)["loss"])}
 
 
 def _detect(settings: Settings) -> Step:
@@ -74,7 +92,15 @@ def _detect(settings: Settings) -> Step:
         exported = tf.saved_model.load(folder)
     shape = [settings.batch, *detector.image_size, 3]
     pixels = tf.cast(tf.random.uniform(shape, 0, 256), tf.uint8)
-    return lambda: int(exported.signatures["pixels"](pixels)["num_detections"][0])
+    return lambda: {"boxes": int(exported.signatures["pixels"](pixels)["num_detections"][0])}
+
+
+def _input(settings: Settings) -> Step:
+    dataset = open_for_evaluation(settings.required_data(), "val")
+    detector = _detector(settings)
+    batches = iter(training_batches(dataset, detector.network, detector.image_size, settings.batch))
+    starts = range(0, _INPUT_IMAGES, settings.batch)
+    return lambda: {"images": sum(len(next(batches)[0]) for _ in starts)}
 
 
 def _classifier(settings: Settings) -> tuple[keras.Model, tuple]:
@@ -97,16 +123,24 @@ def _pgd(settings: Settings) -> Step:
     network, (images, _) = _classifier(settings)
     attack = PGD(network)
     answers = tf.argmax(network(images), -1)  # an image that is wrong already would be skipped
-    return lambda: attack(images, answers).accuracy
+    return lambda: {"robust_accuracy": attack(images, answers).accuracy}
+
+
+def _autoattack(settings: Settings) -> Step:
+    folder = settings.required_data()
+    case = np.load(folder / "case.npz")
+    images, labels, epsilon = case["images"], case["labels"], float(case["epsilon"])
+    attack = AutoAttack(keras.saving.load_model(folder / "model.keras"), batch_size=settings.batch)
+    return lambda: {"robust_accuracy": attack(images, labels, epsilon=epsilon).accuracy}
 
 
 WORKLOADS: dict[str, Callable[[Settings], Step]] = {
-    "det_advprop": _detection_training,
-    "det_advprop_fast": functools.partial(
-        _detection_training, attack=MaxMaxAttack(losses=["class"]), adversarial_share=0.5
-    ),
-    "vanilla": functools.partial(_detection_training, attack=None),
+    "det_advprop": functools.partial(_detection_training, ["d0_ntg"]),
+    "det_advprop_fast": functools.partial(_detection_training, ["d0_ntg", "variants/fast"]),
+    "vanilla": functools.partial(_detection_training, ["d0_vanilla"]),
     "detect": _detect,
     "cap": _cap,
     "pgd": _pgd,
+    "autoattack": _autoattack,
+    "input": _input,
 }

@@ -1,23 +1,24 @@
-"""The PyTorch side of compare_autoattack.py, which runs it with CASE.npz RADIUS BATCH_SIZE."""
+"""pyautoattack on a case that autoattack_case.py wrote."""
 
-import json
-import sys
-import time
+from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import torch
 from pyautoattack import AutoAttack
 from torch.nn import functional
 
+from keras_advrobust.timing import Step
+
 
 class Network(torch.nn.Module):
-    """The Keras network of compare_autoattack.py, from its weights."""
+    """The Keras network of autoattack_case.py, from its weights."""
 
     def __init__(self, weights: list[torch.Tensor]) -> None:
         super().__init__()
         kernels, biases = weights[::2], weights[1::2]
         self.convolutions = [
-            (kernel.permute(3, 2, 0, 1).contiguous(), bias)
+            (kernel.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last), bias)
             for kernel, bias in zip(kernels[:2], biases[:2], strict=True)
         ]
         self.hidden = kernels[2].T.contiguous(), biases[2]
@@ -43,21 +44,16 @@ def strongest_autoattack(network: Network, radius: float, class_count: int) -> A
     return attack
 
 
-def main(path: str, radius: float, batch_size: int) -> None:
-    case = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
-    images, labels = case.pop("images").permute(0, 3, 1, 2).contiguous(), case.pop("labels").long()
-    network = Network(list(case.values())).eval()
-    attack = strongest_autoattack(network, radius, network(images[:1]).shape[1])
-    started = time.perf_counter()
-    attacked, _ = attack.run_standard_evaluation(images, labels, batch_size=batch_size)
-    seconds = time.perf_counter() - started
+def autoattack(options: Namespace) -> Step:
+    case, weights = (np.load(Path(options.data, name)) for name in ("case.npz", "weights.npz"))
+    network = Network([torch.from_numpy(array) for array in weights.values()]).eval()
+    images = torch.from_numpy(case["images"]).permute(0, 3, 1, 2).contiguous()
+    labels = torch.from_numpy(case["labels"]).long()
+    radius, class_count = float(case["epsilon"]) / 255, network(images[:1]).shape[1]
+    attack = strongest_autoattack(network, radius, class_count)
 
-    def accuracy(images: torch.Tensor) -> float:
-        return (network(images).argmax(1) == labels).double().mean().item()
+    def step() -> dict[str, float]:
+        attacked, _ = attack.run_standard_evaluation(images, labels, batch_size=options.batch)
+        return {"robust_accuracy": (network(attacked).argmax(1) == labels).double().mean().item()}
 
-    figures = {"accuracy": accuracy(attacked), "seconds": seconds, "clean": accuracy(images)}
-    print(json.dumps({**figures, "stages": attack.attacks_to_run}))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))
+    return step

@@ -1,0 +1,1 @@
+"""The PyTorch side of each workload of tools/benchmark.py."""
