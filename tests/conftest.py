@@ -13,6 +13,8 @@ gc.set_threshold(100_000)
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
+from tests.smooth import smooth_networks_and_attacks  # noqa: E402
+
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=30, deadline=None, database=None
 )
@@ -43,6 +45,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def smooth():
+    with smooth_networks_and_attacks():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_advrobust
-from keras_advrobust.classification import ClassificationTask, DeiT, Preprocessing
+from keras_advrobust.classification import ClassificationTask, DeiT, Preprocessing, scoring
 from keras_advrobust.classification.data.phantoms import generate_phantoms
 from keras_advrobust.cli import config, main
 
@@ -106,8 +106,12 @@ def write_scan(folder, slice_path):
     return hounsfield
 
 
-def test_dicom_nifti_and_the_hounsfield_signature_agree(run, index, exported, tmp_path):
-    hounsfield = write_scan(tmp_path / "in", next(index.parent.glob("test/opacity/*.png")))
+def test_dicom_nifti_and_the_hounsfield_signature_agree(
+    run, index, exported, tmp_path, monkeypatch
+):
+    # A batch for each scan, since the rows of one batch may be rounded differently.
+    monkeypatch.setattr(scoring, "BATCH", 3)
+    hounsfield = write_scan(tmp_path / "in", min(index.parent.glob("test/opacity/*.png")))
     assert (
         main(["predict", f"--model_dir={run}", f"--input={tmp_path}/in", f"--output={tmp_path}"])
         == 0
@@ -135,7 +139,7 @@ def test_evaluation_can_replace_the_window(run, index, tmp_path):
 
 
 def test_saved_model_cli_agrees_with_predict(run, index, exported, tmp_path):
-    paths = [next(index.parent.glob(f"test/{label}/*.png")) for label in ("clear", "opacity")]
+    paths = [min(index.parent.glob(f"test/{label}/*.png")) for label in ("clear", "opacity")]
     np.save(tmp_path / "input.npy", np.array([path.read_bytes() for path in paths], object))
     program = Path(sys.executable).with_name("saved_model_cli")
     flags = f"--dir={exported}", "--tag_set=serve", "--signature_def=serving_default"

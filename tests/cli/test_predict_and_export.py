@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import subprocess
@@ -109,20 +110,28 @@ def test_the_manuals_client_gets_predicts_answers_on_awkward_images(
     for name, pixels in shown.items():
         as_seen = [found["score"] for found in detector.predict(pixels)]
         scores = [found["score"] for found in records[name]["detections"]]
-        np.testing.assert_allclose(scores, as_seen, atol=0.01)  # JPEG decoders differ by a level
+        # JPEG decoders differ by a level, which can take a score across the threshold.
+        for pair in itertools.zip_longest(scores, as_seen, fillvalue=detector.score_threshold):
+            np.testing.assert_allclose(*pair, atol=0.01)
 
 
-def test_a_phones_video_gets_the_boxes_of_its_upright_frames(trained, detector, inputs, tmp_path):
+def test_a_phones_video_gets_the_boxes_of_its_upright_frames(
+    trained, detector, inputs, tmp_path, monkeypatch
+):
     upright = np.asarray(Image.open(inputs / "a.jpg").resize((160, 128)))
-    video = write_video(tmp_path / "clip.MOV", [np.rot90(upright)] * 5, clockwise=90)
+    sideways = [np.rot90(upright)] * 5
+    video = write_video(tmp_path / "clip.MOV", sideways, clockwise=90)
+    compressed, _ = read_video(write_video(tmp_path / "unturned.MOV", sideways))
+    threshold = detector.score_threshold / 2  # so that compression cannot hide the best box
+    monkeypatch.setattr(detector, "score_threshold", threshold)
     flags = f"--model_dir={trained}", f"--input={video}", f"--output={tmp_path}"
-    assert main(["predict", *flags]) == 0
+    assert main(["predict", *flags, f"--score_threshold={threshold}"]) == 0
     records = json.loads((tmp_path / "predictions.json").read_text())
     assert [record["frame"] for record in records] == [0, 1, 2, 3, 4]
-    expected = detector.predict(upright)[0]
-    for record in records:
-        alike = [d for d in record["detections"] if d["class_id"] == expected["class_id"]]
-        assert min(np.abs(np.subtract(d["box"], expected["box"])).max() for d in alike) < 3
+    for record, frame in zip(records, compressed, strict=True):
+        found, expected = record["detections"][0], detector.predict(np.rot90(frame, -1))[0]
+        assert found["class_id"] == expected["class_id"]
+        np.testing.assert_allclose(found["box"], expected["box"], atol=0.1)
     frames, _ = read_video(tmp_path / "annotated/clip.MOV.mp4")
     assert frames.shape == (5, 128, 160, 3)
     assert np.abs(frames[0].astype(int) - upright).max() > 100  # the boxes

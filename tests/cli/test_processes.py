@@ -19,9 +19,19 @@ from tests.training.toy_task import checkpointed
 
 pytestmark = pytest.mark.slow
 
-TRAIN = Path(__file__).parents[2] / "tools/train.py"
+ROOT = Path(__file__).parents[2]
+TRAIN = ("tools/train.py",)
 PATIENCE = 900  # seconds; only a hang takes that long
 ONE_PLAIN_STEP = "STEPS=1", "SYNC_BATCH_NORM=True", "Optimization.optimizer='sgd'"
+
+SMOOTH_TRAIN = """
+import sys
+from keras_advrobust.cli import main
+from tests.smooth import smooth_networks_and_attacks
+
+with smooth_networks_and_attacks():
+    sys.exit(main(["train", *sys.argv[1:]]))
+"""
 
 # Each dies at once, as under SIGKILL, in the named method at the given step.
 KILLER = """
@@ -62,13 +72,14 @@ def environment(**more):
 
 
 @contextlib.contextmanager
-def two_workers(command):
-    """Starts tools/train.py twice, as a cluster on the loopback interface."""
+def two_workers(command, program=TRAIN):
+    """Starts the program twice, as a cluster on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]}
     workers = [
         subprocess.Popen(
-            [sys.executable, TRAIN, *command[1:], "--strategy=multi_worker_mirrored"],
+            [sys.executable, *program, *command[1:], "--strategy=multi_worker_mirrored"],
+            cwd=ROOT,
             env=environment(
                 TF_CONFIG=json.dumps(
                     {"cluster": cluster, "task": {"type": "worker", "index": index}}
@@ -85,8 +96,8 @@ def two_workers(command):
             worker.wait()
 
 
-def finish(command):
-    with two_workers(command) as workers:
+def finish(command, program=TRAIN):
+    with two_workers(command, program) as workers:
         assert [worker.wait(PATIENCE) for worker in workers] == [0, 0]
 
 
@@ -140,7 +151,7 @@ def test_two_workers_get_the_gradients_of_one_device_for_det_advprop(train_comma
     assert two["images"] == one["images"]
 
 
-def test_two_workers_get_the_gradients_of_one_device_for_cap(cap_command, tmp_path):
+def test_two_workers_get_the_gradients_of_one_device_for_cap(cap_command, tmp_path, smooth):
     visformer = "width=8", "depths=(1, 1, 0)", "heads=2", "stem_width=2"
     settings = (
         *ONE_PLAIN_STEP,
@@ -152,7 +163,7 @@ def test_two_workers_get_the_gradients_of_one_device_for_cap(cap_command, tmp_pa
             "CAP.inner_distance='ce'",
         ),
     )
-    finish(cap_command(tmp_path / "two", *settings))
+    finish(cap_command(tmp_path / "two", *settings), ("-c", SMOOTH_TRAIN))
     assert main(cap_command(tmp_path / "one", *settings)) == 0
     assert_same_gradients(tmp_path / "two", tmp_path / "one")
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import shutil
@@ -73,14 +74,11 @@ def test_tensorboard_starts_and_finds_the_run(trained):
     runs = []
     with subprocess.Popen([program, *flags]) as server:
         try:
-            for _ in range(120):
+            deadline = time.monotonic() + 600  # only a fault takes that long
+            while len(runs) < 2 and server.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.5)
-                try:
+                with contextlib.suppress(OSError):
                     runs = json.load(opener.open(f"http://127.0.0.1:{port}/data/runs"))
-                except OSError:
-                    continue
-                if len(runs) == 2:
-                    break
         finally:
             server.terminate()
     assert sorted(runs) == ["train", "validation"]

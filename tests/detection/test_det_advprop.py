@@ -14,6 +14,7 @@ from keras_advrobust.layers import MAIN, norm_mode, split_norms
 from keras_advrobust.training import Optimization, WeightAverage
 from tests.detection import plain
 from tests.detection.small_training import SEEDS, SIZE, make_batch, make_network, toy_model
+from tests.smooth import smooth_networks
 
 
 def branch_copy(network, name):
@@ -31,6 +32,7 @@ def plain_gradients(network, images, targets):
     return tape.gradient(loss, network.trainable_weights)
 
 
+@smooth_networks()
 def test_train_step_equals_a_plain_algorithm_1():
     network = make_network()
     images, targets = batch = make_batch(network.anchors(SIZE))

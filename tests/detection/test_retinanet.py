@@ -62,7 +62,7 @@ def test_the_pyramid_equals_one_of_keras_layers():
 
 
 @pytest.mark.slow
-def test_xla_with_recomputation_gives_the_same_gradients():
+def test_xla_with_recomputation_gives_the_same_gradients(smooth):
     plain, _ = take_step(training_model)
     other, _ = take_step(training_model, jit_compile=True, recompute=True)
     first, second = (np.concatenate([np.ravel(g) for g in gradients_of(m)]) for m in (plain, other))

@@ -60,7 +60,10 @@ class PlainStep:
                 loss = np.float32(mix)[:, None] * tf.stack(
                     plain.losses(network(x, training=True), targets)
                 )
-            step = np.sign(tape.gradient(loss, x)) * (-1 if aim else 1) * EPSILON / steps
+            slope = tape.gradient(loss, x).numpy()
+            # What the `smooth` fixture makes of the sign.
+            direction = np.clip(slope / np.abs(slope).mean((1, 2, 3), keepdims=True), -1, 1)
+            step = direction * (-1 if aim else 1) * EPSILON / steps
             x = tf.clip_by_value(x + step, 0, 1)
         return x
 
@@ -123,7 +126,7 @@ def expected():
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_each_variant_takes_its_own_step_and_no_other_s(name, expected):
+def test_each_variant_takes_its_own_step_and_no_other_s(name, expected, smooth):
     model, batch = configured(name)
     model.compile(GradientRecorder(0.0))
     model.train_step(batch)
@@ -135,7 +138,7 @@ def test_each_variant_takes_its_own_step_and_no_other_s(name, expected):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_each_variant_takes_a_step_on_two_replicas(name, two_replicas):
+def test_each_variant_takes_a_step_on_two_replicas(name, two_replicas, smooth):
     model, logs = take_step(lambda: configured(name), two_replicas)
     whole, batch = configured(name)
     whole.compile(GradientRecorder(0.0), micro_batch_size=2)

@@ -52,12 +52,12 @@ def test_drop_connect_follows_the_sample_and_its_chance():
 
 
 @pytest.mark.slow
-def test_it_works_with_synchronized_batch_norm(two_replicas):
+def test_it_works_with_synchronized_batch_norm(two_replicas, smooth):
     found, _ = take_step(cap, two_replicas, recompute=True, synchronized_batch_norm=True)
     assert relative_error(gradients_of(found), gradients_of(take_step(cap)[0])) < 1e-4
 
 
-def test_xla_keeps_the_second_run_apart_and_gets_the_same_gradients():
+def test_xla_keeps_the_second_run_apart_and_gets_the_same_gradients(smooth):
     make = functools.partial(cap, small_deit)
     model, _ = take_step(make, recompute=True, jit_compile=True)
     plain, _ = take_step(make, jit_compile=True)

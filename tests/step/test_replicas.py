@@ -9,6 +9,8 @@ from keras_advrobust.layers.split_batch_norm import moving_statistics
 from tests.classification.small_training import flat, relative_error, small_deit
 from tests.step.steps import cap, det_advprop, gradients_of, take_step
 
+pytestmark = pytest.mark.usefixtures("smooth")  # for all, since they share the steps of `alone`
+
 TOLERANCE = 1e-4
 WITH_BATCH_NORM = {"det_advprop": det_advprop, "cap": cap}
 WITHOUT_BATCH_STATISTICS = {

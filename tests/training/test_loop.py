@@ -1,6 +1,8 @@
 import json
 import resource
 import signal
+import time
+import types
 from unittest import mock
 
 import numpy as np
@@ -82,10 +84,21 @@ def test_a_full_disk_leaves_the_last_checkpoint_readable(whole, tmp_path, monkey
 
 
 @pytest.mark.parametrize("place", ["local", "bucket"])
-def test_a_second_process_is_kept_out(place, tmp_path, quick_lease):
+def test_a_second_process_is_kept_out(place, tmp_path, quick_lease, monkeypatch):
     folder = any_path(tmp_path if place == "local" else "ram://runs/locked")
-    with run_lock.locked(folder), pytest.raises(UserError, match="Another process is training"):
-        run_toy(folder)
+
+    def sleep_until_a_beat(seconds):
+        """A busy machine can delay the holder's beat for longer than the quick lease lasts."""
+        assert seconds > run_lock._BEAT_SECONDS
+        before, deadline = (folder / ".lock").read_bytes(), time.monotonic() + 60
+        while (folder / ".lock").read_bytes() == before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    with run_lock.locked(folder):
+        monkeypatch.setattr(run_lock, "time", types.SimpleNamespace(sleep=sleep_until_a_beat))
+        with pytest.raises(UserError, match="Another process is training"):
+            run_toy(folder)
     assert not (folder / "run.json").exists()
 
 
