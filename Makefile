@@ -4,9 +4,9 @@ BIN := .venv/bin
 
 .PHONY: install test test-slow lint demo demo-cap
 
-install: .venv/installed
+install: .venv/installed-$(EXTRAS)
 
-.venv/installed: setup.py
+.venv/installed-$(EXTRAS): setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
 	$(BIN)/pip install --editable '.[$(EXTRAS)]'

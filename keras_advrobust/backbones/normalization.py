@@ -23,7 +23,8 @@ def normalize(images: tf.Tensor, mean: Sequence[float], std: Sequence[float]) ->
     """Scales float32 [B, H, W, 3] by whole rows: a CPU is slow to broadcast only 3 values."""
     batch, height, width, _ = shape = keras.ops.shape(images)
     rows = tf.reshape(images, [batch, height, 3 * width])
-    return tf.reshape((rows - tf.tile(mean, [width])) / tf.tile(std, [width]), shape)
+    means, stds = (tf.tile(tf.constant(x, tf.float32), [width]) for x in (mean, std))
+    return tf.reshape((rows - means) / stds, shape)
 
 
 NORMALIZATIONS = {

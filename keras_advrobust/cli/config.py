@@ -77,6 +77,7 @@ def parse(files: Sequence[str], params: Sequence[str]) -> str:
     # An include is looked for in the working folder, beside the given files, then among ours.
     gin.config._LOCATION_PREFIXES[:] = ["", *(str(path.parent) for path in paths), str(SHIPPED)]
     sources = [(str(path), path) for path in paths] + [(f"--gin_params={p!r}", p) for p in params]
+    texts = []
     for origin, source in sources:
         try:
             text = source if isinstance(source, str) else source.read_text(encoding="utf-8-sig")
@@ -84,8 +85,11 @@ def parse(files: Sequence[str], params: Sequence[str]) -> str:
                 gin.parse_config(text)
         except Exception as error:  # gin passes on whatever Python's tokenizer raises
             raise UserError(_explain(origin, error)) from error
+        texts.append((origin, text))
     config = re.sub(r"(?m)^# =+\n", "", gin.config_str(max_line_length=10_000))  # rulers that long
     _check_macros(config, params)
+    for origin, text in texts[1:]:
+        _check_overlay(config, origin, text)
     return config
 
 
@@ -147,9 +151,21 @@ def _check_macros(config: str, params: Sequence[str]) -> None:
     }
     given = {param.partition("=")[0].strip() for param in params}
     for name in sorted(defined - used - (ours - given)):
-        raise UserError(f"Nothing in the config uses {name}.{did_you_mean(name, sorted(used))}")
+        hint = "" if name in ours else did_you_mean(name, sorted(used))
+        raise UserError(f"Nothing in the config uses {name}.{hint}")
     for name in sorted(used - defined):
         raise UserError(f"The config uses %{name}, but never sets it.")
+
+
+def _check_overlay(config: str, origin: str, text: str) -> None:
+    """gin would ignore the settings of a class that the config never builds."""
+    built = {"experiment", "train", *re.findall(r"@(?:[\w./]*[./])?(\w+)", config)}
+    for name in re.findall(r"^(?:[\w./]*[./])?(\w+)\.\w+ *=", text, re.MULTILINE):
+        if name not in built:
+            raise UserError(
+                f"{origin} would have no effect, as the config uses no {name}. "
+                "Leave it out, or start from a config that does."
+            )
 
 
 def _explain(origin: str, error: Exception) -> str:

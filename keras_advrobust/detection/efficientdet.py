@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import keras
 
 from keras_advrobust.backbones.efficientnet import EfficientNet
+from keras_advrobust.backbones.efficientnet_weights import load_efficientnet
+from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.detection.bifpn import BiFPN
 from keras_advrobust.detection.heads import SeparableHead
 from keras_advrobust.detection.network import DetectionNetwork
@@ -64,3 +66,6 @@ class EfficientDet(DetectionNetwork):
             self.backbone.feature_channels, shape.channels, shape.cells, shape.weighted_fusion
         )
         self.add_heads(SeparableHead, shape.channels, shape.head_depth)
+
+    def load_backbone(self, checkpoint: TimmCheckpoint) -> None:
+        load_efficientnet(self.backbone, checkpoint)

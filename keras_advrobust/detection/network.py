@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.backbones.normalization import NORMALIZATIONS, normalize
+from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.detection.anchors import OCTAVES, anchor_boxes
 from keras_advrobust.detection.fpn import LEVELS
 from keras_advrobust.detection.heads import Head
@@ -60,6 +61,11 @@ class DetectionNetwork(keras.Model):
         self.class_head = head_class(*shape, self.num_classes, _PRIOR_LOGIT, "class_head")
         self.box_head = head_class(*shape, 4, 0.0, "box_head")
         self.built = True
+
+    def load_backbone(self, checkpoint: TimmCheckpoint) -> None:
+        raise UserError(
+            f"{type(self).__name__} cannot load timm's weights. Set BACKBONE_WEIGHTS=None."
+        )
 
     @property
     def padding_color(self) -> tuple[float, float, float]:

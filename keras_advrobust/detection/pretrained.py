@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_advrobust.backbones.efficientnet_weights import is_pytorch_style, load_efficientnet
+from keras_advrobust.backbones.efficientnet_weights import is_pytorch_style
 from keras_advrobust.backbones.normalization import NORMALIZATIONS
-from keras_advrobust.backbones.resnet_weights import load_resnet
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.detection.coco_classes import COCO_CHANNELS
 from keras_advrobust.detection.detector import Detector
@@ -32,8 +31,7 @@ def from_imagenet(
         if np.allclose([known.mean, known.std], [checkpoint.mean, checkpoint.std]):
             style = is_pytorch_style(checkpoint)
             network = make_network(num_classes, normalization=name, pytorch_style=style)
-            load = load_efficientnet if isinstance(network, EfficientDet) else load_resnet
-            load(network.backbone, checkpoint)
+            network.load_backbone(checkpoint)
             return network
     raise UserError(f"The weights {weights} use an unknown normalisation: mean {checkpoint.mean}.")
 

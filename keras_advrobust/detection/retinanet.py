@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import keras
 
 from keras_advrobust.backbones.resnet import ResNet
+from keras_advrobust.backbones.resnet_weights import load_resnet
+from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.detection.fpn import FPN
 from keras_advrobust.detection.heads import DenseHead
 from keras_advrobust.detection.network import DetectionNetwork
@@ -49,3 +51,6 @@ class RetinaNet(DetectionNetwork):
         self.backbone = ResNet(shape.stage_lengths, shape.backbone_width, pytorch_style)
         self.pyramid = FPN(self.backbone.feature_channels, shape.channels)
         self.add_heads(DenseHead, shape.channels, shape.head_depth)
+
+    def load_backbone(self, checkpoint: TimmCheckpoint) -> None:
+        load_resnet(self.backbone, checkpoint)

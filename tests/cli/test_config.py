@@ -46,6 +46,8 @@ def test_a_setting_can_be_bound_past_its_macro():
         ("--gin_params=INIT_FROM=runs/a", "text values in quotes"),
         ("--gin_params=IMAGE_SIZE=(1,2,3)", "IMAGE_SIZE must be"),
         ("--gin_file=d4_ngt.gin", "Did you mean d4_"),
+        ("--gin_file=baselines/trades.gin", "the config uses no Curriculum"),
+        ("--gin_params=RetinaNet.anchor_scale=2", "the config uses no RetinaNet"),
         ("--data=nowhere", "nowhere does not exist"),
         ("--date=nowhere", "Did you mean: data"),
         ("--gin_params=SEED=1", "unzip all three in data/coco"),
