@@ -87,6 +87,7 @@ def _training_step(
 
 def _detect(settings: Settings) -> Step:
     detector = _detector(settings)
+    detector.score_threshold = 0.0  # or an untrained network would leave no boxes to suppress
     with tempfile.TemporaryDirectory() as folder:
         write_saved_model(detector.network, detector.signatures(), Path(folder))
         exported = tf.saved_model.load(folder)
