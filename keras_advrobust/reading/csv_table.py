@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -74,13 +75,19 @@ class CsvTable:
         return UserError(f"{self.path}, line {line}: {text}.")
 
     def _lines(self) -> Iterator[tuple[int, list[str]]]:
+        parse = functools.partial(csv.reader, delimiter=self.delimiter, skipinitialspace=True)
         with open_text(self.path) as file:
-            reader = csv.reader(file, delimiter=self.delimiter, skipinitialspace=True)
+            lines, again = itertools.tee(file)
+            reader, number = parse(lines), 1
             try:
                 for cells in reader:
-                    yield reader.line_num, [cell.strip() for cell in cells]
+                    span = list(itertools.islice(again, reader.line_num + 1 - number))
+                    if len(span) > 1:  # a stray quote would swallow the rows below it
+                        next(parse(span, strict=True))
+                    yield number, [cell.strip() for cell in cells]
+                    number += len(span)
             except csv.Error as error:
-                raise self.error(reader.line_num, f"{error}. Check the quotes") from error
+                raise self.error(number, f"{error}. Check the quotes") from error
 
 
 def no_header(path: Path, example: str) -> UserError:

@@ -1,6 +1,8 @@
 """Where a YOLO set keeps its images, labels and lists."""
 
 import dataclasses
+import functools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
@@ -63,8 +65,11 @@ def _descend(folder: Path, parts: Sequence[str]) -> Path | None:
     """Joins the parts, each in the letter case that the disk has."""
     if PureWindowsPath(parts[0]).anchor:
         return None
-    for part in parts:
-        children = subfolders(folder) + files_in(folder, ".txt", ".names", ".labels")
-        matches = (child for child in children if folded(child.name) == folded(part))
-        folder = next(matches, folder / part)
-    return folder
+    return functools.reduce(_child, parts, folder)
+
+
+def _child(folder: Path, name: str) -> Path:
+    if os.path.lexists(folder / name):  # without listing what may be thousands of siblings
+        return folder / name
+    children = subfolders(folder) + files_in(folder, ".txt", ".names", ".labels")
+    return next((child for child in children if folded(child.name) == folded(name)), folder / name)
