@@ -1,0 +1,86 @@
+"""Runs a study's commands side by side, each on one thread, and skips those that have finished."""
+
+import argparse
+import dataclasses
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+TOOLS = Path(__file__).resolve().parents[1] / "tools"
+_ONE_THREAD = dict.fromkeys(["TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1")
+
+Metrics = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Keeps runs, their scores and what they print in `output`: runs/, scores/ and logs/."""
+
+    data: Path
+    output: Path
+    jobs: int = 2
+
+    def folder(self, run: str) -> str:
+        return str(self.output / "runs" / run)
+
+    def train(self, run: str, data: Path, *settings: str) -> None:
+        """Each setting is a gin file or a binding."""
+        flags = [f"--gin_{'file' if x.endswith('.gin') else 'params'}={x}" for x in settings]
+        self.command(run, "train", f"--data={data}", f"--model_dir={self.folder(run)}", *flags)
+
+    def evaluate(self, name: str, runs: Iterable[str], data: Path, *flags: str) -> Metrics:
+        """Returns metrics.json. The first run is the baseline of its differences."""
+        scores = self.output / "scores" / name
+        models = [f"--model_dir={self.folder(run)}" for run in runs]
+        self.command(name, "evaluate", *models, f"--data={data}", f"--output={scores}", *flags)
+        return json.loads((scores / "metrics.json").read_bytes())
+
+    def for_each(self, job: Callable[["Study", str], Any], names: Iterable[str]) -> dict[str, Any]:
+        names = list(names)
+        with ThreadPoolExecutor(self.jobs) as pool:
+            return dict(zip(names, pool.map(lambda name: job(self, name), names), strict=True))
+
+    def command(self, name: str, tool: str, *flags: str) -> None:
+        log, done = (self.output / "logs" / f"{tool}-{name}.{end}" for end in ("log", "done"))
+        line = shlex.join(flags)
+        if done.exists() and done.read_text(encoding="utf-8") == line:
+            return
+        print(f"{tool} {name}", file=sys.stderr)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, str(TOOLS / f"{tool}.py"), *flags]
+        with log.open("ab") as file:
+            if subprocess.call(command, stdout=file, stderr=file, env=os.environ | _ONE_THREAD):
+                sys.exit(f"{tool} {name} did not finish. See {log}.")
+        done.write_text(line, encoding="utf-8")
+
+
+def main(description: str | None, *parts: Callable[[Study], None]) -> None:
+    names = [part.__name__ for part in parts]
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--only", choices=names, help="One part of the study. Default: all.")
+    parser.add_argument("--jobs", type=int, default=2, help="Commands at a time; 3 GB each.")
+    options = parser.parse_args()
+    study = Study(options.data.resolve(), options.output.resolve(), options.jobs)
+    for part in parts:
+        if options.only in (None, part.__name__):
+            part(study)
+
+
+def print_table(title: str, columns: Sequence[str], rows: dict[str, Sequence[str]]) -> None:
+    named = ([f"`{name}`", *cells] for name, cells in rows.items())
+    lines = ["Run", *columns], ["---"] * (1 + len(columns)), *named
+    print(title, "", *(f"| {' | '.join(cells)} |" for cells in lines), "", sep="\n", flush=True)
+
+
+def percent(value: float, interval: Iterable[float] = (), sign: str = "") -> str:
+    ends = " to ".join(percent(end, sign=sign) for end in interval)
+    return f"{100 * value:{sign}.1f}" + (f" ({ends})" if ends else "")
