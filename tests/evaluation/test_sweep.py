@@ -142,7 +142,7 @@ def test_old_cells_never_answer_for_something_else(index, scored, tmp_path, chan
     elif change == "label":
         index.write_text(index.read_text().replace("big.bmp,dark", "big.bmp,light"))
     elif change == "pixel":
-        key, pixels[0, 0] = key_of_path(big), 51
+        key, pixels[-1, 0] = key_of_path(big), 51  # a BMP starts with its last row
         Image.fromarray(pixels).save(big)
         assert key_of_path(big) == key
     else:
