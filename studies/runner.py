@@ -7,7 +7,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,7 @@ def main(description: str | None, *parts: Callable[[Study], None]) -> None:
             part(study)
 
 
-def print_table(title: str, columns: Sequence[str], rows: dict[str, Sequence[str]]) -> None:
+def print_table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
     named = ([f"`{name}`", *cells] for name, cells in rows.items())
     lines = ["Run", *columns], ["---"] * (1 + len(columns)), *named
     print(title, "", *(f"| {' | '.join(cells)} |" for cells in lines), "", sep="\n", flush=True)
