@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from keras_advrobust.interfaces import Frame, Prediction
 from keras_advrobust.prediction.streams import in_background, or_failure
 from keras_advrobust.prediction.video import is_video, read_frames
 from keras_advrobust.prefetch import in_lists, map_ahead
+from keras_advrobust.reading.folders import visible_files
 from keras_advrobust.reading.images import FORMATS, is_image_name, read_image
 from keras_advrobust.terminal import log
 
@@ -30,10 +30,8 @@ def find_inputs(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     inputs, others = [], []
-    for place, folders, names in os.walk(path):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        others += [link for name in folders if (link := Path(place, name)).is_symlink()]
-        for file in (Path(place, name) for name in names if not name.startswith(".")):
+    for place, names in visible_files(path):
+        for file in (place / name for name in names):
             if is_image_name(file.name) or is_video(file):
                 inputs.append(file)
             elif file.suffix.lower() not in _LABEL_SUFFIXES:
@@ -42,8 +40,8 @@ def find_inputs(path: Path) -> list[Path]:
         raise UserError(f"{path} holds no video and no {FORMATS} image. Check the path.")
     if others:
         log.warning(
-            f"{len(others)} entries are left out, as links to folders or as neither a video nor "
-            f"a {FORMATS} image: {first_few(sorted(others))}."
+            f"{len(others)} files are left out, as neither a video nor a {FORMATS} image: "
+            f"{first_few(sorted(others))}."
         )
     return sorted(inputs, key=lambda file: file.parts)
 

@@ -3,13 +3,13 @@
 It refuses whatever it cannot read as a viewer shows it.
 """
 
-import os
 from pathlib import Path
 
 import tensorflow as tf
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.reading import exif
+from keras_advrobust.reading.folders import visible_files
 from keras_advrobust.reading.limits import MAX_PIXELS, TOO_MANY_PIXELS
 from keras_advrobust.reading.subgraph import subgraph
 
@@ -70,9 +70,8 @@ def refusal_in(error: tf.errors.OpError) -> str | None:
 def list_images(folder: Path) -> list[Path]:
     """The image files at any depth under `folder`, without hidden ones, sorted."""
     found = []
-    for place, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(place, name) for name in files if is_image_name(name)]
+    for place, names in visible_files(folder):
+        found += [place / name for name in names if is_image_name(name)]
     return sorted(found, key=lambda path: path.parts)
 
 

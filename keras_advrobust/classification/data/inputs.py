@@ -1,10 +1,10 @@
 """Finds the images, volume files and DICOM series under a path."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from keras_advrobust.classification.data import dicom
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.reading.folders import visible_files
 from keras_advrobust.reading.images import IMAGE_SUFFIXES
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff"})
@@ -26,9 +26,9 @@ def find_inputs(path: Path, problems: list[str] | None = None) -> list[Path]:
     if path.is_file():
         return [path]
     inputs, others = [], []
-    for folder, files in _visible_files(path):
+    for folder, names in visible_files(path):
         dicom_files = []
-        for file in files:
+        for file in (folder / name for name in names):
             if _is_image(file) or is_nifti(file):
                 inputs.append(file)
             elif dicom.is_dicom(file):
@@ -47,15 +47,3 @@ def find_inputs(path: Path, problems: list[str] | None = None) -> list[Path]:
 
 def _is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES | TIFF_SUFFIXES
-
-
-def _visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[Path]]]:
-    """Follows links, from which data sets are often assembled, but not in circles."""
-    if folder.resolve() in above:
-        return
-    children = [
-        child for child in sorted(folder.iterdir()) if not child.name.startswith((".", "__MACOSX"))
-    ]
-    yield folder, [child for child in children if not child.is_dir()]
-    for child in filter(Path.is_dir, children):
-        yield from _visible_files(child, (*above, folder.resolve()))

@@ -1,7 +1,6 @@
 """Reads YOLO labels: a text file for each image, with a class id and a box in fractions a line."""
 
 import collections
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +11,7 @@ from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.raw_labels import LARGEST_FRACTION, Label, RawImage, box_around
 from keras_advrobust.detection.data.yolo_folders import YoloSet, is_label_name, labels_of, locate
 from keras_advrobust.errors import UserError
+from keras_advrobust.reading.folders import visible_files
 from keras_advrobust.reading.images import list_images
 from keras_advrobust.reading.limits import MAX_SMALL_FILE_BYTES
 from keras_advrobust.reading.path_finder import folded
@@ -88,10 +88,9 @@ def _images_under(folder: Path) -> Iterator[PurePosixPath]:
 def _label_files(folder: Path) -> dict[str, str]:
     """Paths, by their part between the folder and the suffix."""
     files: dict[str, str] = {}
-    for place, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        prefix = "".join(f"{part}/" for part in Path(place).relative_to(folder).parts)
-        files |= {prefix + n[:-4]: f"{place}/{n}" for n in sorted(names) if is_label_name(n)}
+    for place, names in visible_files(folder):
+        prefix = "".join(f"{part}/" for part in place.relative_to(folder).parts)
+        files |= {prefix + n[:-4]: f"{place}/{n}" for n in names if is_label_name(n)}
     return files
 
 
