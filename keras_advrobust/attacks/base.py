@@ -16,6 +16,7 @@ from keras_advrobust.attacks.classifier import Classifier
 from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.errors import UserError
 from keras_advrobust.exam import Progress
+from keras_advrobust.settings import require_count
 
 Report = Callable[[float], None]
 """Is told the share of one batch's work that is done."""
@@ -66,9 +67,9 @@ class Attack(abc.ABC):
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, least = getattr(self, field.name), 0 if field.name == "seed" else 1
-            if field.type is int and not (isinstance(value, int) and value >= least):
-                raise UserError(f"{field.name} is {value!r}. Give an int of {least} or more.")
+            if field.type is int:
+                least = 0 if field.name == "seed" else 1
+                require_count(field.name, getattr(self, field.name), least)
 
     def __call__(
         self,

@@ -5,19 +5,20 @@ waits for the first use.
 """
 
 from collections.abc import Callable
-from types import ModuleType
 
 import tensorflow as tf
+
+from keras_advrobust.garden import garden_ops
 
 
 def auto_augment(image: tf.Tensor) -> tf.Tensor:
     """One of the 25 sub-policies that Cubuk et al. (2019) found on ImageNet."""
-    return _in_8_bits(_garden().AutoAugment("reduced_imagenet").distort, image)
+    return _in_8_bits(garden_ops().AutoAugment("reduced_imagenet").distort, image)
 
 
 def distort(image: tf.Tensor, level: float, seed: tf.Tensor) -> tf.Tensor:
     """One of the nine distortions of APRS, at a random strength of up to `level` in 10."""
-    garden, (height, width) = _garden(), image.shape[:2]
+    garden, (height, width) = garden_ops(), image.shape[:2]
     choice, size, side = tf.unstack(tf.random.stateless_uniform([3], seed))
     strength = (0.1 + size * (level - 0.1)) / 10
     signed = tf.where(side < 0.5, -strength, strength)
@@ -44,10 +45,3 @@ def distort(image: tf.Tensor, level: float, seed: tf.Tensor) -> tf.Tensor:
 def _in_8_bits(function: Callable[[tf.Tensor], tf.Tensor], image: tf.Tensor) -> tf.Tensor:
     pixels = function(tf.saturate_cast(tf.round(255 * image), tf.uint8))
     return tf.ensure_shape(tf.cast(pixels, tf.float32) / 255, image.shape)
-
-
-def _garden() -> ModuleType:
-    with tf.init_scope():  # what the import makes must outlive the graph being traced
-        from official.vision.ops import augment
-
-    return augment

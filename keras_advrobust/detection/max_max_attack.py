@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.attacks.ascent import ascend
+from keras_advrobust.attacks.inputs import check_epsilon
 from keras_advrobust.attacks.lost_gradients import count_lost, report_lost
 from keras_advrobust.attacks.signed_gradient import LEVEL, signed_step
 from keras_advrobust.detection.targets import BACKGROUND
@@ -63,8 +64,7 @@ class MaxMaxAttack:
     batch_statistics: bool = True
 
     def __post_init__(self) -> None:
-        if not 0 <= self.epsilon <= 255:
-            raise UserError(f"epsilon is in 8-bit levels, from 0 to 255, not {self.epsilon}.")
+        check_epsilon(self.epsilon)
         require_count("MaxMaxAttack.steps", self.steps)
         if not self.losses or not set(self.losses) <= set(_LOSSES):
             raise UserError(f"MaxMaxAttack.losses lists some of {[*_LOSSES]}, not {self.losses!r}.")

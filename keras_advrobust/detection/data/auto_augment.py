@@ -8,9 +8,10 @@ box that has left the image as a strip along the border, and rounds boxes down t
 import functools
 import math
 from collections.abc import Sequence
-from types import ModuleType
 
 import tensorflow as tf
+
+from keras_advrobust.garden import garden_ops
 
 Labelled = tuple[tf.Tensor, tf.Tensor]
 """A uint8 image [H, W, 3], and its boxes [N, 4] as (ymin, xmin, ymax, xmax) in pixels."""
@@ -24,7 +25,7 @@ _COCO_SIDE = 640  # the policy's distances suit COCO's images, so they follow th
 
 def auto_augment(image: tf.Tensor, boxes: tf.Tensor, seed: tf.Tensor) -> Labelled:
     """Applies one sub-policy at random. A box that leaves the image keeps its row, with no area."""
-    policy = _garden().AutoAugment.detection_policy_v0()
+    policy = garden_ops().AutoAugment.detection_policy_v0()
     choice_seed, seed = tf.unstack(tf.random.split(seed))
     choice = tf.random.stateless_uniform([], choice_seed, 0, len(policy), tf.int32)
     branches = [functools.partial(apply_steps, steps, image, boxes, seed) for steps in policy]
@@ -63,9 +64,9 @@ def _apply(
 ) -> Labelled:
     match name:
         case "Equalize":
-            return _garden().equalize(image), boxes
+            return garden_ops().equalize(image), boxes
         case "Color":
-            return _garden().color(image, 0.1 + 1.8 * strength), boxes
+            return garden_ops().color(image, 0.1 + 1.8 * strength), boxes
         case "Cutout":
             return _cut_out(image, place * _size(image), 100 * strength * _pixel(image)), boxes
         case "TranslateX_BBox":
@@ -89,7 +90,7 @@ def _warp(image: tf.Tensor, boxes: tf.Tensor, matrix: tf.Tensor, shift: tf.Tenso
     offset = tf.linalg.matvec(inverse, 0.5 - shift) - 0.5
     rows = tf.concat([inverse[::-1, ::-1], offset[::-1, None]], 1)
     transform = tf.concat([tf.reshape(rows, [6]), tf.zeros(2)], 0)
-    warped = _garden().transform(image, transform, fill_mode="constant", fill_value=_GREY)
+    warped = garden_ops().transform(image, transform, fill_mode="constant", fill_value=_GREY)
     corners = tf.gather(boxes, [[0, 1], [0, 3], [2, 1], [2, 3]], axis=1)
     corners = tf.einsum("ij,ncj->nci", matrix, corners) + shift
     corners = tf.minimum(tf.maximum(corners, 0.0), _size(image))
@@ -127,11 +128,3 @@ def _size(image: tf.Tensor) -> tf.Tensor:
 def _pixel(image: tf.Tensor) -> tf.Tensor:
     """One of the policy's pixels, in the image's."""
     return tf.reduce_max(_size(image)) / _COCO_SIDE
-
-
-@tf.autograph.experimental.do_not_convert
-def _garden() -> ModuleType:
-    with tf.init_scope():  # the import takes seconds, so it waits for the first use
-        from official.vision.ops import augment
-
-    return augment
