@@ -38,9 +38,9 @@ CONFIGURABLE: dict[Any, tuple[str, ...]] = {
     CAP: ("network", "kernels", *CAP.run_arguments),
     ClassificationTask: (),
     Curriculum: (),
-    DeiT: ("num_classes", "image_size"),
+    DeiT: ("num_classes", "image_size", "mean", "std"),
     Preprocessing: (),
-    Visformer: ("num_classes", "image_size"),
+    Visformer: ("num_classes", "image_size", "mean", "std"),
     generate_phantoms: (),
 }
 

@@ -19,9 +19,9 @@ CONFIGURABLE = {
     DetAdvProp: ("network",),
     DetectionLoss: (),
     DetectionTask: (),
-    EfficientDet: ("num_classes",),
+    EfficientDet: ("num_classes", "normalization", "pytorch_style"),
     MaxMaxAttack: (),
-    RetinaNet: ("num_classes",),
+    RetinaNet: ("num_classes", "normalization", "pytorch_style"),
     generate_shapes: (),
 }
 
