@@ -33,6 +33,8 @@ class BucketPath:
     def resolve(self) -> "BucketPath":
         return self
 
+    absolute = resolve
+
     def exists(self) -> bool:
         with gfile(self) as files:
             return files.exists(self.address)

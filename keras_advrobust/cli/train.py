@@ -26,7 +26,8 @@ def run(values: flags.FlagValues) -> None:
     from keras_advrobust.run_folder import RunFolder
 
     paths = {"DATA": values.data, "VAL_DATA": values.val_data, "IMAGES": values.images}
-    bindings = [f"{name} = {str(path.resolve())!r}" for name, path in paths.items() if path]
+    # Not resolved: a label file may be a link into a store, far from its images.
+    bindings = [f"{name} = {str(path.absolute())!r}" for name, path in paths.items() if path]
     text = config.parse(values.gin_file, [*values.gin_params, *bindings])
     name = "_".join(Path(file).stem for file in values.gin_file)
     folder = RunFolder(values.model_dir or Path("runs", name))
