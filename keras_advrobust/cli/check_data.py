@@ -83,6 +83,10 @@ def _check_classification(values: flags.FlagValues, label_formats: str) -> None:
             "For a CT set of one class, add --task=classification."
         )
     _show(values, summary, draw_samples(values.data, Preprocessing(), values.images))
+    if count := summary["unreadable"]:
+        raise UserError(
+            f"{count} of the inputs cannot be read. Mend or remove them before training."
+        )
 
 
 def _show(

@@ -117,21 +117,14 @@ def load_evaluation_data(
 
 
 def summary(
-    data: AnyPath,
-    preprocessing: Preprocessing | None = None,
-    *,
-    split: str | None = None,
-    images: AnyPath | None = None,
-    merge_classes: Sequence[Sequence[str]] = (),
-    rename_classes: Mapping[str, str] | None = None,
+    data: AnyPath, *, split: str | None = None, images: AnyPath | None = None
 ) -> dict[str, Any]:
     """What training would use of `split` (by default, all), in slices, and every problem found."""
     wanted = _checked_split(split or "all")
     problems: list[str] = []
-    entries = read_index(data, images, rename_classes, problems)
-    class_names = name_classes([entry.label for entry in entries], merge_classes, problems)
-    # The slices are only counted, so they need not be kept at full size.
-    small = dataclasses.replace(preprocessing or Preprocessing(), image_size=1)
+    entries = read_index(data, images, None, problems)
+    class_names = name_classes([entry.label for entry in entries], (), problems)
+    small = Preprocessing(image_size=1)  # the slices are only counted
     reading = _Reading(entries, class_names, small, problems, tolerate_unreadable=True)
     splits = {
         name: scans for name, scans in reading.checked_splits().items() if wanted in (name, "all")
@@ -140,6 +133,7 @@ def summary(
         **_counts(reading.slice_set([scan for scans in splits.values() for scan in scans])),
         "splits": {name: _counts(reading.slice_set(scans)) for name, scans in splits.items()},
         "problems": problems,
+        "unreadable": len(reading.failures),
     }
 
 
@@ -165,6 +159,7 @@ class _Reading:
         if failures and not tolerate_unreadable:
             others = f" {len(failures) - 1} more inputs fail too; check_data lists them."
             raise UserError(failures[0] + (others if len(failures) > 1 else ""))
+        self.failures = failures
         problems += failures
 
     def checked_splits(self) -> dict[str, list[Scan]]:
