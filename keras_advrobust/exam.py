@@ -35,6 +35,7 @@ class ExamData:
     images: Path | None = None
     trained_on: Collection[str] = ()  # see `input_keys`
     window: str | tuple[float, float] | None = None
+    validated_on: Collection[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -60,7 +60,7 @@ def write_bytes(path: AnyPath, content: bytes) -> None:
 
 
 def write_text(path: AnyPath, text: str) -> None:
-    write_bytes(path, text.encode())
+    write_bytes(path, text.encode(errors="replace"))  # a file's name need not be UTF-8
 
 
 def write_json(path: AnyPath, value: object) -> None:

@@ -49,3 +49,11 @@ def unseen_indices(keys: Sequence[str], trained_on: Collection[str], origin: obj
             "the model trained on them. --split=train or all takes them too."
         )
     return unseen
+
+
+def warn_if_validated_on(keys: set[str], validated_on: Collection[str], origin: object) -> None:
+    if count := len(keys.intersection(validated_on)):
+        log.warning(
+            f"Training validated on {count} of these {len(keys)} inputs of {origin}. They chose "
+            "the model, so its figures are optimistic."
+        )

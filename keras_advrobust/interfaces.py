@@ -60,6 +60,7 @@ class Predictor(Protocol):
 
     network: keras.Model
     trained_on: set[str]  # see `input_keys`
+    validated_on: set[str]
 
     def metadata(self) -> dict[str, Any]:
         """What must be stored beside the network to rebuild this object, as JSON values."""
@@ -85,7 +86,6 @@ class Task(Protocol):
     predictor: Predictor  # holds the network that the stages train
     backbone_variables: Sequence[keras.Variable]  # may train at a lower rate
     training_size: int
-    validated_on: set[str]  # see `input_keys`
     score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
 
     def batches(
@@ -102,7 +102,10 @@ class Task(Protocol):
         """
 
     def validate(self) -> Metrics:
-        """Scores the current weights on the validation set, and calibrates `predictor`."""
+        """Scores the current weights on the validation set, and calibrates `predictor`.
+
+        Metrics in which `collapsed` is true rank below all others.
+        """
 
     def write_summaries(self, batch: Any) -> None:
         """Writes pictures and diagnostics to the default TensorBoard writer."""

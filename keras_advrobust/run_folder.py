@@ -71,7 +71,7 @@ class RunFolder:
         self, config: str, predictor: Predictor, training: Mapping[str, Any] | None = None
     ) -> None:
         metadata = predictor.metadata()
-        identity = {key: metadata[key] for key in ("task", "classes", "trained_on")}
+        identity = {key: metadata[key] for key in ("task", "classes", "trained_on", "validated_on")}
         manifest = {"format_version": FORMAT_VERSION, **(training or {}), **identity}
         write_json(self.manifest, manifest)
         write_text(self.config, config)
@@ -121,13 +121,14 @@ class RunFolder:
         write_bytes(self.auxiliary, safetensors.numpy.save({w.path: w.numpy() for w in weights}))
 
     def restore_auxiliary(self, weights: Sequence[keras.Variable]) -> bool:
-        """Sets `weights` from the saved ones, and says whether there were any."""
+        """Sets those of `weights` that were saved, and says whether there were any."""
         if not (weights and self.auxiliary.is_file()):
             return False
         try:
             saved = safetensors.numpy.load(self.auxiliary.read_bytes())
-            for weight in weights:
-                weight.assign(saved[weight.path])
-        except (safetensors.SafetensorError, KeyError) as error:
+        except safetensors.SafetensorError as error:
             raise UserError(f"{self.auxiliary} is damaged. Delete it to do without.") from error
-        return True
+        found = [weight for weight in weights if weight.path in saved]
+        for weight in found:
+            weight.assign(saved[weight.path])
+        return bool(found)

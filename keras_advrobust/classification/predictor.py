@@ -24,6 +24,7 @@ from keras_advrobust.classification.signatures import classifier_signatures
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Conventions, ExamData
 from keras_advrobust.files import any_path
+from keras_advrobust.input_keys import warn_if_validated_on
 from keras_advrobust.interfaces import Metrics, Prediction, Signature
 from keras_advrobust.prediction.streams import answer_of, named_records
 from keras_advrobust.terminal import log, warn_of
@@ -42,6 +43,7 @@ class SliceClassifier:
         epsilon: The budget that training used, in 8-bit levels, and the default for attacks.
         renamed_classes: Training's new names for labels, applied again in evaluation.
         trained_on: The keys of the training inputs, which evaluation leaves out.
+        validated_on: The keys of those that chose this model, of which evaluation warns.
     """
 
     network: keras.Model
@@ -50,6 +52,7 @@ class SliceClassifier:
     epsilon: float = 8.0
     renamed_classes: Mapping[str, str] | None = None
     trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
+    validated_on: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __post_init__(self) -> None:
         self.classifier = Classifier(self.network)
@@ -60,9 +63,8 @@ class SliceClassifier:
     def from_metadata(cls, network: keras.Model, metadata: dict[str, Any]) -> "SliceClassifier":
         preprocessing = Preprocessing.from_json(metadata["preprocessing"])
         settings = metadata["epsilon"], metadata["renamed_classes"]
-        return cls(
-            network, metadata["classes"], preprocessing, *settings, set(metadata["trained_on"])
-        )
+        seen = set(metadata["trained_on"]), set(metadata["validated_on"])
+        return cls(network, metadata["classes"], preprocessing, *settings, *seen)
 
     def metadata(self) -> dict[str, Any]:
         return {
@@ -72,6 +74,7 @@ class SliceClassifier:
             "epsilon": self.epsilon,
             "renamed_classes": self.renamed_classes,
             "trained_on": sorted(self.trained_on),
+            "validated_on": sorted(self.validated_on),
         }
 
     def predict(self, source: str | Path) -> Any:
@@ -134,6 +137,7 @@ class SliceClassifier:
         )
         for problem in problems:
             log.warning(problem)
+        warn_if_validated_on(slices.input_keys(), data.validated_on, data.path)
         return ClassificationExam(self.classifier, self._saliency, slices)
 
     def signatures(self) -> Mapping[str, Signature]:

@@ -34,6 +34,7 @@ class ClassificationTask:
     """Builds a classifier for a CT data set, and feeds, validates and illustrates its training.
 
     The best model has the highest mean of clean and PGD-10 balanced accuracy on validation.
+    A run of clean training alone goes by the clean accuracy.
 
     Args:
         data: Whatever `load_training_data` reads, as are `val_data`, `images`, `merge_classes`
@@ -89,7 +90,6 @@ class ClassificationTask:
         self.flip, self.augmentation = flip, augmentation
         self.training_set = loaded.train
         self.validation_set = loaded.val.at_most(validation_slices)
-        self.validated_on = loaded.val.input_keys()
         self.training_size = len(loaded.train)
         names, size = loaded.class_names, loaded.preprocessing.size
         trained_on = loaded.train.input_keys()
@@ -108,10 +108,14 @@ class ClassificationTask:
                 raise UserError(f"The helper in {helper_from} has other classes than the data.")
             helper = source.network
             trained_on |= source.trained_on
+        seen = trained_on, loaded.val.input_keys()
         self.predictor = SliceClassifier(
-            network, names, loaded.preprocessing, epsilon, rename_classes, trained_on
+            network, names, loaded.preprocessing, epsilon, rename_classes, *seen
         )
-        self.stages: Sequence[Stage] = (curriculum or Curriculum()).stages(
+        curriculum = curriculum or Curriculum()
+        if curriculum.clean_share == 1:
+            self.score_path = "clean", "balanced_accuracy"
+        self.stages: Sequence[Stage] = curriculum.stages(
             network, epsilon, seed, self.training_size, helper
         )
 

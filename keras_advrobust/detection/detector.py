@@ -21,6 +21,7 @@ from keras_advrobust.detection.transfer import shared_classes
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Cell, Conventions, ExamData
+from keras_advrobust.input_keys import warn_if_validated_on
 from keras_advrobust.interfaces import Metrics, Prediction, Signature
 from keras_advrobust.prediction.streams import answer_of, named_records
 from keras_advrobust.prediction.video import is_video
@@ -38,6 +39,7 @@ class Detector:
         score_threshold: Predictions and the export leave out anything that scores less.
         max_detections: Per image.
         trained_on: The keys of the training images, which evaluation leaves out.
+        validated_on: The keys of those that chose this model, of which evaluation warns.
     """
 
     network: DetectionNetwork
@@ -46,6 +48,7 @@ class Detector:
     score_threshold: float = 0.3
     max_detections: int = 100
     trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
+    validated_on: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __post_init__(self) -> None:
         self._inference = Inference(
@@ -58,9 +61,8 @@ class Detector:
     def from_metadata(cls, network: DetectionNetwork, metadata: dict[str, Any]) -> "Detector":
         classes = {entry["id"]: entry["name"] for entry in metadata["classes"]}
         settings = metadata["score_threshold"], metadata["max_detections"]
-        return cls(
-            network, classes, tuple(metadata["image_size"]), *settings, set(metadata["trained_on"])
-        )
+        seen = set(metadata["trained_on"]), set(metadata["validated_on"])
+        return cls(network, classes, tuple(metadata["image_size"]), *settings, *seen)
 
     def metadata(self) -> dict[str, Any]:
         return {
@@ -70,6 +72,7 @@ class Detector:
             "score_threshold": self.score_threshold,
             "max_detections": self.max_detections,
             "trained_on": sorted(self.trained_on),
+            "validated_on": sorted(self.validated_on),
         }
 
     def predict(self, source: str | Path | np.ndarray) -> Any:
@@ -112,6 +115,7 @@ class Detector:
 
     def open_exam(self, data: ExamData) -> DetectionExam:
         whole = open_for_evaluation(data.path, data.split, data.images, data.trained_on)
+        warn_if_validated_on({image.key for image in whole.images}, data.validated_on, data.path)
         dataset, channels = shared_classes(whole, self.classes)
         scorer = Scorer(self._inference.restricted_to(channels))
         return DetectionExam(scorer, dataset, self.score_threshold)

@@ -79,7 +79,6 @@ class DetectionTask:
         if drop_empty_images:
             sets = [without_empty_images(each) for each in sets]
         self.training_set, self.validation_set = sets
-        self.validated_on = {image.key for image in self.validation_set.images}
         self.training_size = len(self.training_set)
         self.augmentation = augmentation
         names = list(self.training_set.classes.values())
@@ -127,6 +126,7 @@ class DetectionTask:
             size,
             max_detections=max_detections,
             trained_on=trained_on,
+            validated_on={image.key for image in self.validation_set.images},
         )
 
     def batches(

@@ -81,9 +81,10 @@ def _evaluate(
     models: Mapping[str, Predictor], request: Request, plan: Plan, cache: Path | None
 ) -> Evaluation:
     trained_on = set().union(*(model.trained_on for model in models.values()))
+    validated_on = set().union(*(model.validated_on for model in models.values()))
 
     images = Path(request.images) if request.images else None
-    data = ExamData(request.data, request.split, images, trained_on, request.window)
+    data = ExamData(request.data, request.split, images, trained_on, request.window, validated_on)
     seat_on = functools.partial(seat, models, request.max_images, cache)
     main = seat_on(data, plan.main_cells())
     shifted = {

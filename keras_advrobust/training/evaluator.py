@@ -34,7 +34,7 @@ class Evaluator(orbit.AbstractEvaluator):
         with self._state.average.swapped_in(), precision(task.predictor.network, "float32"):
             metrics = task.validate()
             score: Any = functools.reduce(operator.getitem, task.score_path, metrics)
-            is_best = self.history.add(step, stage, score)
+            is_best = self.history.add(step, stage, score, metrics.get("collapsed", False))
             if is_chief():
                 self._save(metrics | {"step": step, "stage": stage}, is_best)
             task.write_summaries(self._sample.get_single_element())
@@ -47,7 +47,7 @@ class Evaluator(orbit.AbstractEvaluator):
 
     def warn_if_an_earlier_stage_was_better(self) -> None:
         history = self.history
-        top = max(reversed(history), key=lambda entry: entry["score"])
+        top = history.best_of_all_stages()
         if top["stage"] != history[-1]["stage"]:
             log.warning(
                 f"The saved model is the {history[-1]['stage']} stage's best, but {top['stage']} "

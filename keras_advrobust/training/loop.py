@@ -82,8 +82,7 @@ def train(
         if len(distributed.from_each_worker(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
         if distributed.is_chief():
-            record = plan._asdict() | {"validated_on": sorted(task.validated_on)}
-            run.create(config, task.predictor, record)
+            run.create(config, task.predictor, plan._asdict())
         with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
             trainer = Trainer(state, batches, batch_size, run, on_step)
             _run(trainer, evaluator, state, run, plan, evaluations, patience)
@@ -166,7 +165,7 @@ def _start_or_resume(run: RunFolder, state: TrainingState, task: Task) -> int:
     is_same_data = _are_alike(set(manifest["trained_on"]), predictor.trained_on)
     if not is_same_data or manifest["classes"] != predictor.metadata()["classes"]:
         raise UserError(f"{run.path} was trained on other data. Choose another --model_dir.")
-    if not _are_alike(set(manifest["validated_on"]), task.validated_on):
+    if not _are_alike(set(manifest["validated_on"]), predictor.validated_on):
         raise UserError(
             f"{run.path} was validated on other data, so its best score would not compare. "
             f"Choose another --model_dir, with INIT_FROM='{run.path}' to go on from its best model."

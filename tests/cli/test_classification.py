@@ -171,6 +171,35 @@ def test_a_collapse_is_reported_and_training_images_are_not_scored(
     assert task.predictor.evaluate(moved, attacks=())["images"] == held_out
 
 
+def test_plain_training_chooses_its_model_by_clean_accuracy(index, tmp_path):
+    command = [*train_command(tmp_path, index, "STEPS=60"), "--gin_file=baselines/plain.gin"]
+    assert main(command) == 0
+    metrics = read(tmp_path / "metrics.json")
+    assert read(tmp_path / "history.json")[-1]["score"] == metrics["clean"]["balanced_accuracy"]
+    assert metrics["clean"]["balanced_accuracy"] != metrics["mean_balanced_accuracy"]
+
+
+def test_an_index_may_be_a_link_into_a_store(index, tmp_path):
+    linked = shutil.copytree(index.parent, tmp_path / "ct") / index.name
+    linked.symlink_to(linked.rename(tmp_path / "blob"))
+    command = train_command(tmp_path / "run", linked, "STEPS=1")
+    assert main([*command, "--gin_file=baselines/plain.gin"]) == 0
+    assert read(tmp_path / "run/run.json")["classes"] == ["clear", "opacity"]
+
+
+def test_only_the_slices_that_chose_the_model_draw_a_warning(run, index):
+    model = keras_advrobust.load(run)
+    for split, is_warned in ("val", True), ("test", False):
+        problems = model.evaluate(index, split, attacks=())["problems"]
+        assert any("optimistic" in problem for problem in problems) == is_warned
+
+
+def test_check_data_fails_on_a_set_that_training_would_refuse(index, error_of, tmp_path):
+    folders = shutil.copytree(index.parent / "test", tmp_path / "ct")
+    (folders / "clear/broken.png").write_bytes(b"no image")
+    assert "1 of the inputs cannot be read" in error_of(["check_data", f"--data={folders}"])
+
+
 def test_a_longer_run_extends_only_the_last_stage(run, index, error_of, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
     assert main(train_command(folder, index, "STEPS=505", "EPSILON=4")) == 0

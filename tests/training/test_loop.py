@@ -139,7 +139,7 @@ def test_more_steps_for_a_run_that_stopped_early_make_a_further_stage_too(tmp_pa
 
 def test_a_run_does_not_resume_on_another_validation_set(whole):
     task = ToyTask()
-    task.validated_on = set("abd")
+    task.predictor.validated_on = set("abd")
     with pytest.raises(UserError, match="validated on other data"):
         run_toy(whole.path, task=task)
 

@@ -19,7 +19,6 @@ LABELS = np.arange(10) % 2
 
 class ToyTask:
     training_size = len(IMAGES)
-    validated_on = frozenset("abc")
     score_path = ("score",)
     backbone_variables = ()
     naming_unreadable_inputs = contextlib.nullcontext
@@ -29,9 +28,17 @@ class ToyTask:
         norm = [keras.layers.BatchNormalization()] if batch_norm else []
         layers = [keras.Input((2, 2, 3)), *norm, keras.layers.Flatten(), keras.layers.Dense(2)]
         self.network = keras.Sequential(layers)
-        identity = {"task": "toy", "classes": ["a", "b"], "trained_on": []}
+        identity = {
+            "task": "toy",
+            "classes": ["a", "b"],
+            "trained_on": [],
+            "validated_on": [*"abc"],
+        }
         self.predictor = types.SimpleNamespace(
-            network=self.network, trained_on=set(), metadata=lambda: identity
+            network=self.network,
+            trained_on=set(),
+            validated_on=set("abc"),
+            metadata=lambda: identity,
         )
         self.stages = [Stage("clean", lambda steps: CleanTraining(self.network))]
 

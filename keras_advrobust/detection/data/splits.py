@@ -56,11 +56,6 @@ def open_for_evaluation(
     Images whose keys are in `trained_on` are left out, unless `split` is train or all.
     """
     readers = find_splits(data, images)
-    if not split and "test" not in readers and trained_on:
-        log.warning(
-            f"{data} has no test split. If training validated on these images, they chose the "
-            "model, and its figures are optimistic."
-        )
     split = split or next((name for name in ("test", "val") if name in readers), None)
     dataset = _told(read_split(readers, split, data))
     if (split and split_of(split) in ("train", "trainval", WHOLE)) or not trained_on:
