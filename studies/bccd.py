@@ -37,12 +37,13 @@ SETTINGS = {
     "ntg_seed_1": (*NTG, "SEED=1"),
     "ntg_seed_2": (*NTG, "SEED=2"),
     "ntg_epsilon_4": (*NTG, "EPSILON=4", SLOW_BACKBONE),
+    "ntg_moving_statistics": (*NTG, "MaxMaxAttack.batch_statistics=False"),
     "tg": (*NTG, TARGETED, "EPSILON=2"),
     "fast": (*NTG, "variants/fast.gin"),
 }
 TUNED = (
     *("vanilla", "vanilla_slow_backbone", "autoaugment", "vanilla_then_autoaugment"),
-    *("ntg", "ntg_epsilon_4", "tg", "tg_then_autoaugment"),
+    *("ntg", "ntg_epsilon_4", "ntg_moving_statistics", "tg", "tg_then_autoaugment"),
 )
 TESTED = (
     *("vanilla", "vanilla_seed_1", "vanilla_seed_2", "ntg", "ntg_seed_1", "ntg_seed_2", "fast"),

@@ -4,7 +4,7 @@
 
 CT holds sars_cov2/split_by_slice.csv, sars_cov2/split_by_block.csv and the class folders of
 ucsd_test. `tuning` compares settings on the validation split, `results` attacks the test splits,
-and `baselines` gives every method a few epochs.
+`longer` trains CAP for about an hour, and `baselines` gives every method a few epochs.
 """
 
 from collections.abc import Iterable
@@ -34,6 +34,7 @@ TUNED = {
     "at": ["baselines/at.gin"],
     **{f"trades_{inner}_{beta}": trades(inner, beta) for inner, beta in GRID},
     **{f"cap_{inner}_{beta}": cap(inner, beta) for inner, beta in GRID},
+    "cap_ce_2_strong_noise": [*cap("ce", 2), "CAP.gamma=2e-3"],
 }
 METHODS = TUNED | {
     "plain": [],
@@ -42,7 +43,7 @@ METHODS = TUNED | {
 }
 # Each group is one report, and its first run is the baseline of the others.
 GROUPS = {
-    "slice_methods": ["trades_kl_5", "cap_ce_2", "at", "plain"],
+    "slice_methods": ["trades_ce_2", "cap_ce_2", "trades_kl_5", "at", "plain"],
     "slice_ablation": ["trades_ce_2", "filter", "filter_noise"],
     "block_methods": ["plain", "cap_ce_2"],
 }
@@ -121,6 +122,14 @@ def results(study: Study) -> None:
         print_table(f"Test: {group}", ["Clean", "PGD-10", "AutoAttack"], rows)
 
 
+def longer(study: Study) -> None:
+    run, data = "slice_longer", index(study, "slice")
+    study.train(run, data, "sars_longer_cap.gin")
+    flags = "--attacks=pgd,autoattack", "--queries=300", "--budgets="
+    rows = {run: accuracies(study.evaluate(run, [run], data, *flags))}
+    print_table("Test: CAP for an hour", ["Clean", "PGD-10", "AutoAttack"], rows)
+
+
 def try_baseline(study: Study, name: str) -> list[str]:
     run = f"slice_brief_{name}"
     settings = cap("ce", 5) if name == "cap" else [f"baselines/{name}.gin"]
@@ -138,4 +147,4 @@ def baselines(study: Study) -> None:
 
 
 if __name__ == "__main__":
-    runner.main(__doc__, tuning, results, baselines)
+    runner.main(__doc__, tuning, results, longer, baselines)

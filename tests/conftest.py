@@ -1,4 +1,5 @@
 import gc
+import locale
 import os
 from pathlib import Path
 
@@ -45,6 +46,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _same_default_encoding(at_start=locale.setlocale(locale.LC_CTYPE)):  # noqa: B008
+    """Native code may switch the process to ASCII, which would fail some later test."""
+    yield
+    locale.setlocale(locale.LC_CTYPE, at_start)
 
 
 @pytest.fixture

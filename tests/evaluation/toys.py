@@ -25,7 +25,7 @@ def write_slices(folder, levels, classes=CLASSES, side=SIDE, stem="slice"):
             folder.mkdir(exist_ok=True)
             Image.fromarray(pixels).save(path)
             rows.append(f"{path.name},{name},{len(rows)}")
-    (folder / "index.csv").write_text("\n".join(rows))
+    (folder / "index.csv").write_text("\n".join(rows), "utf-8")
     return folder / "index.csv"
 
 
