@@ -4,7 +4,7 @@
 
 CT holds sars_cov2/split_by_slice.csv, sars_cov2/split_by_block.csv and the class folders of
 ucsd_test. `tuning` compares settings on the validation split, `results` attacks the test splits,
-`longer` trains CAP for about an hour, and `baselines` gives every method a few epochs.
+`longer` gives CAP 150 epochs, and `baselines` gives every method a few.
 """
 
 from collections.abc import Iterable
@@ -40,6 +40,15 @@ METHODS = TUNED | {
     "plain": [],
     "filter": ["ablations/filter.gin", *cap("ce", 2)],
     "filter_noise": ["ablations/filter_noise.gin", *cap("ce", 2)],
+}
+LONG_RUN = (
+    *("EPOCHS=150", "train.evaluations=15", "Curriculum.budget_ramp=0.3"),
+    *("Curriculum.clean_share=0.04", "Curriculum.fast_share=0.5"),
+)
+LONGER = {
+    "longer_32": [],
+    "longer_64": ["IMAGE_SIZE=64"],
+    "longer_64_flips": ["IMAGE_SIZE=64", "ClassificationTask.flip=True"],
 }
 # Each group is one report, and its first run is the baseline of the others.
 GROUPS = {
@@ -122,12 +131,14 @@ def results(study: Study) -> None:
         print_table(f"Test: {group}", ["Clean", "PGD-10", "AutoAttack"], rows)
 
 
+def try_longer(study: Study, run: str) -> list[str]:
+    study.train(run, index(study, "slice"), "sars_small_cap.gin", *LONG_RUN, *LONGER[run])
+    return score(study, run, "val", "pgd,apgd")
+
+
 def longer(study: Study) -> None:
-    run, data = "slice_longer", index(study, "slice")
-    study.train(run, data, "sars_longer_cap.gin")
-    flags = "--attacks=pgd,autoattack", "--queries=300", "--budgets="
-    rows = {run: accuracies(study.evaluate(run, [run], data, *flags))}
-    print_table("Test: CAP for an hour", ["Clean", "PGD-10", "AutoAttack"], rows)
+    rows = study.for_each(try_longer, LONGER)
+    print_table("Validation: longer runs of CAP", ["Clean", "PGD-10", "APGD"], rows)
 
 
 def try_baseline(study: Study, name: str) -> list[str]:
