@@ -11,17 +11,14 @@ import statistics
 import runner
 from runner import Metrics, Study, percent, print_table
 
-SMALL = (
-    *("IMAGE_SIZE=(192,256)", "EPOCHS=8", "EfficientDet.anchor_scale=3.0"),
-    *("Optimization.backbone_rate_factor=0.2", "train.evaluations=2"),
-)
+SMALL = "IMAGE_SIZE=(192,256)", "EPOCHS=8", "EfficientDet.anchor_scale=3.0", "train.evaluations=2"
 TINY = (
     *("EfficientDet.variant='tiny'", "EfficientDet.anchor_scale=3.0", "BACKBONE_WEIGHTS=None"),
     *("IMAGE_SIZE=(128,160)", "STEPS=200", "LEARNING_RATE=1e-2", "train.evaluations=1"),
 )
 VANILLA, NTG = ("bccd_vanilla.gin", *SMALL), ("bccd_ntg.gin", *SMALL)
 TARGETED = "MaxMaxAttack.targeted=True"
-SLOW_BACKBONE = "Optimization.backbone_rate_factor=0.05"
+HIGH_RATE = "Optimization.backbone_rate_factor=0.2"
 AUTOAUGMENT = "variants/autoaugment.gin"
 SECOND_STAGE = AUTOAUGMENT, "EPOCHS=3", "LEARNING_RATE=1.5e-3", "train.evaluations=1"
 THEN_AUTOAUGMENT = "_then_autoaugment"
@@ -30,20 +27,24 @@ SETTINGS = {
     "vanilla": VANILLA,
     "vanilla_seed_1": (*VANILLA, "SEED=1"),
     "vanilla_seed_2": (*VANILLA, "SEED=2"),
-    "vanilla_same_time": (*VANILLA, "EPOCHS=25"),
-    "vanilla_slow_backbone": (*VANILLA, SLOW_BACKBONE),
+    "vanilla_same_time": (*VANILLA, "EPOCHS=27"),
     "autoaugment": (*VANILLA, AUTOAUGMENT),
     "ntg": NTG,
     "ntg_seed_1": (*NTG, "SEED=1"),
     "ntg_seed_2": (*NTG, "SEED=2"),
-    "ntg_epsilon_4": (*NTG, "EPSILON=4", SLOW_BACKBONE),
+    "ntg_epsilon_4": (*NTG, "EPSILON=4"),
     "ntg_moving_statistics": (*NTG, "MaxMaxAttack.batch_statistics=False"),
     "tg": (*NTG, TARGETED, "EPSILON=2"),
     "fast": (*NTG, "variants/fast.gin"),
 }
+AT_HIGH_RATE = {
+    f"{name}_high_rate": (*SETTINGS[name], HIGH_RATE)
+    for name in ("vanilla", "autoaugment", "ntg", "ntg_moving_statistics", "tg")
+}
+SETTINGS |= AT_HIGH_RATE
 TUNED = (
-    *("vanilla", "vanilla_slow_backbone", "autoaugment", "vanilla_then_autoaugment"),
-    *("ntg", "ntg_epsilon_4", "ntg_moving_statistics", "tg", "tg_then_autoaugment"),
+    *("vanilla", "ntg", "ntg_epsilon_4", *AT_HIGH_RATE),
+    *(f"{name}_high_rate{THEN_AUTOAUGMENT}" for name in ("vanilla", "ntg")),
 )
 TESTED = (
     *("vanilla", "vanilla_seed_1", "vanilla_seed_2", "ntg", "ntg_seed_1", "ntg_seed_2", "fast"),

@@ -18,6 +18,7 @@ BASE = "sars_small_cap.gin", "train.evaluations=1"
 PLAIN = "baselines/plain.gin"
 WARM_UP = "Curriculum.clean_share=0", "Curriculum.fast_share=1"
 LAST_STAGE = "Curriculum.clean_share=0", "Curriculum.fast_share=0"
+TEST_FLAGS = "--attacks=pgd,autoattack", "--queries=300", "--budgets="
 OVERLAYS = Path(__file__).resolve().parents[1] / "gin_configs/baselines"
 
 
@@ -41,10 +42,6 @@ METHODS = TUNED | {
     "filter": ["ablations/filter.gin", *cap("ce", 2)],
     "filter_noise": ["ablations/filter_noise.gin", *cap("ce", 2)],
 }
-LONG_RUN = (
-    *("EPOCHS=150", "train.evaluations=15", "Curriculum.budget_ramp=0.3"),
-    *("Curriculum.clean_share=0.04", "Curriculum.fast_share=0.5"),
-)
 LONGER = {
     "longer_32": [],
     "longer_64": ["IMAGE_SIZE=64"],
@@ -113,9 +110,8 @@ def runs_of(group: str) -> list[str]:
 
 def attack(study: Study, group: str) -> Metrics:
     split = group.partition("_")[0]
-    flags = ["--attacks=pgd,autoattack", "--queries=300", "--budgets="]
-    flags += [f"--shifted={study.data / 'ucsd_test'}"] if split == "block" else []
-    return study.evaluate(group, runs_of(group), index(study, split), *flags)
+    shifted = [f"--shifted={study.data / 'ucsd_test'}"] if split == "block" else []
+    return study.evaluate(group, runs_of(group), index(study, split), *TEST_FLAGS, *shifted)
 
 
 def results(study: Study) -> None:
@@ -132,13 +128,16 @@ def results(study: Study) -> None:
 
 
 def try_longer(study: Study, run: str) -> list[str]:
-    study.train(run, index(study, "slice"), "sars_small_cap.gin", *LONG_RUN, *LONGER[run])
+    study.train(run, index(study, "slice"), "sars_longer_cap.gin", *LONGER[run])
     return score(study, run, "val", "pgd,apgd")
 
 
 def longer(study: Study) -> None:
     rows = study.for_each(try_longer, LONGER)
     print_table("Validation: longer runs of CAP", ["Clean", "PGD-10", "APGD"], rows)
+    run = "longer_32"
+    rows = {run: accuracies(study.evaluate(run, [run], index(study, "slice"), *TEST_FLAGS))}
+    print_table("Test: the best of them", ["Clean", "PGD-10", "AutoAttack"], rows)
 
 
 def try_baseline(study: Study, name: str) -> list[str]:
