@@ -50,6 +50,7 @@ TESTED = (
     *("vanilla", "vanilla_seed_1", "vanilla_seed_2", "ntg", "ntg_seed_1", "ntg_seed_2", "fast"),
     *("vanilla_same_time", "tg", "autoaugment", "ntg_then_autoaugment"),
 )
+NOISES = "gaussian_noise", "shot_noise", "impulse_noise"
 OVERLAYS = "loc", "cls", "det", "3bn", "object_anchors", "single_bn", "fast"
 VARIANTS = {
     "vanilla": ["bccd_vanilla.gin"],
@@ -84,6 +85,7 @@ def sweep(study: Study, run: str) -> Metrics:
         "AP": metrics["clean"]["AP"],
         "mPC": corrupted["mPC"],
         "rPC": corrupted["rPC"],
+        "Noises": statistics.mean(corrupted["by_corruption"][name] for name in NOISES),
         "AP under FGSM": metrics["attacks"]["fgsm"]["AP"],
         **corrupted["by_corruption"],
     }
