@@ -35,6 +35,9 @@ def atomic_path(path: AnyPath) -> Iterator[Path]:
         yield draft
         if isinstance(path, Path):
             draft.replace(path)
+        elif path.address.startswith("gs://"):  # an object appears only when its upload is whole
+            with gfile(path) as files:
+                files.copy(draft, str(path), overwrite=True)
         else:
             upload = str(path.parent / draft.parent.name)
             with gfile(path) as files:

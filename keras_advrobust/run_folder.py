@@ -1,5 +1,6 @@
 """The folder in which a run keeps its settings, models and progress."""
 
+import contextlib
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -55,8 +56,10 @@ class RunFolder:
     def remove_leftovers(self) -> None:
         """Deletes the drafts of a process that was killed while writing."""
         for draft in *self.path.glob(f"{SCRATCH_PREFIX}*"), *self.checkpoints.glob("*_temp*"):
-            with gfile(draft) as files:
-                files.rmtree(str(draft))
+            # A draft that stays does no harm, so it must not stop the run.
+            with contextlib.suppress(OSError), gfile(draft) as files:
+                remove = files.rmtree if draft.is_dir() else files.remove  # GCS tells them apart
+                remove(str(draft))
 
     def require_unused(self) -> None:
         """Passes only if nothing of value could be overwritten."""
