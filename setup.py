@@ -8,7 +8,7 @@ setup(
     description="Train vision models that stay accurate under noise, blur, shift and attack.",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.11",
+    python_requires=">=3.11,<3.14",  # TensorFlow 2.20 has no later wheel
     packages=[
         *find_packages(include=["keras_advrobust*"]),
         "keras_advrobust.gin_configs",
@@ -37,13 +37,14 @@ setup(
         "scipy>=1.11",
         "setuptools<81",  # TensorBoard 2.20 imports pkg_resources
         "SimpleITK",
-        "tensorboard",
-        "tensorflow>=2.20",
+        "tensorboard~=2.20.0",
+        # tf-models-official needs this one. Unbounded, pip downloads a later one and then drops it.
+        "tensorflow~=2.20.0",
         "tensorflow-serving-api~=2.20.0",  # the warm-up format; later ones need a later TensorFlow
-        "tf-models-official>=2.20",
+        "tf-models-official~=2.20.0",
     ],
     extras_require={
-        "gpu": ["tensorflow[and-cuda]>=2.20"],
+        "gpu": ["tensorflow[and-cuda]~=2.20.0"],
         "keras-cv": ["keras-cv>=0.9", "keras<3.16"],
         "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff"],
     },
