@@ -10,6 +10,7 @@ from typing import Any
 
 from absl import flags
 
+from keras_advrobust.cli.out_of_memory import explaining_out_of_memory
 from keras_advrobust.cli.process import prepare_process
 from keras_advrobust.errors import UserError, message_of
 from keras_advrobust.terminal import console, log
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if len(positional) != getattr(command, "POSITIONAL_ARGUMENTS", 0):
             raise flags.Error(f"Wrong arguments {positional}. Flags take the form --name=value")
         choice = (values.strategy, values.tpu) if "strategy" in values else ()
-        with _on_strategy(prepare_process(*choice)):
+        with _on_strategy(prepare_process(*choice)), explaining_out_of_memory(name):
             command.run(values, *positional)
     except flags.Error as error:
         return _fail(f"{str(error).rstrip('.')}. See --help.")

@@ -20,8 +20,6 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    import tensorflow as tf
-
     from keras_advrobust.cli import config
     from keras_advrobust.run_folder import RunFolder
 
@@ -40,11 +38,5 @@ def run(values: flags.FlagValues) -> None:
         )
     task = config.experiment()
     log.info(f"Watch it with: tensorboard --logdir {folder.path}")
-    try:
-        metrics = config.CONFIGURABLES["train"](task, folder, config=text)
-    except tf.errors.ResourceExhaustedError as error:
-        raise UserError(
-            "Ran out of memory. Lower MICRO_BATCH_SIZE, or set RECOMPUTE=True or "
-            "PRECISION='bfloat16', with --gin_params. Failing those, lower IMAGE_SIZE."
-        ) from error
+    metrics = config.CONFIGURABLES["train"](task, folder, config=text)
     log.info(f"Done. The best model, from step {metrics['step']}, is {folder.best_model}.")
