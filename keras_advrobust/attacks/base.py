@@ -55,7 +55,7 @@ class Attack(abc.ABC):
     Attributes:
         model: Takes float32 [B, H, W, C] in [0, 1]. It may end in logits, softmax or one sigmoid.
         batch_size: How many images go through the model at once.
-        seed: The same seed, batch size and inputs give the same result.
+        seed: The same seed and inputs give the same result, at any batch size up to rounding.
     """
 
     name: ClassVar[str]

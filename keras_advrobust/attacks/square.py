@@ -32,6 +32,7 @@ class _State(NamedTuple):
     best: tf.Tensor
     best_margin: tf.Tensor
     fooled: tf.Tensor
+    rows: tf.Tensor  # in the batch as it was before any sample fell
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,22 +45,23 @@ class Square(SingleAttack):
 
     def perturb(self, batch: Batch, random: np.random.Generator, report: Report) -> tf.Tensor:
         count, height, width, channels = batch.images.shape
-        stripes = random_signs(random, (count, 1, width, channels))
+        # Each sample draws from its own generator, so its result does not depend on its batch.
+        generators = random.spawn(count)
+        stripes = np.stack([random_signs(each, (1, width, channels)) for each in generators])
         state = _State(
             best=batch.project(batch.images + batch.radius * stripes),
             best_margin=tf.fill([count], -np.inf),
             fooled=tf.zeros([count], tf.bool),
+            rows=tf.range(count),
         )
 
         def step(batch: Batch, state: _State, query: int) -> _State:
             # An empty first square scores the stripes themselves.
             side = square_side(query, self.queries, height, width) if query else 0
-            standing = len(batch.labels)
-            tops = random.integers(height - side + 1, size=standing)
-            lefts = random.integers(width - side + 1, size=standing)
-            signs = random_signs(random, (standing, 1, 1, channels))
-            corners = (tops * width + lefts).astype(np.int32)
-            return self._traced_step(batch, state, corners, side, signs)
+            draws = np.array([generators[row].random(2 + channels) for row in state.rows.numpy()])
+            tops, lefts = (draws[:, :2] * [height - side + 1, width - side + 1]).astype(np.int32).T
+            signs = np.where(draws[:, None, None, 2:] < 0.5, -1, 1).astype(np.float32)
+            return self._traced_step(batch, state, tops * width + lefts, side, signs)
 
         return search(step, batch, state, self.queries, report)
 
@@ -89,6 +91,7 @@ class Square(SingleAttack):
             best=_painted(candidates, pixels, choose_rows(improved, after, before)),
             best_margin=tf.where(improved, margin, state.best_margin),
             fooled=fooled,
+            rows=state.rows,
         )
 
 

@@ -100,7 +100,7 @@ class ClassificationExam:
         images, labels = next(self.chunks(cell))
         if cell.attack:
             images = self._attack(cell)(images, labels, epsilon=cell.epsilon).images
-        chances = softmax(self.classifier.predict(images, scoring.BATCH), -1)
+        chances = softmax(scoring.logits_of(self.classifier, images), -1)
         answers = chances.argmax(1)
         maps = self.saliency(images, answers).numpy()
         return [
@@ -120,6 +120,7 @@ class ClassificationExam:
             *next(scoring.chunks(self.slices.at_most(scoring.CHUNK))),
             epsilon=epsilon,
             autoattack=notes and AttackResult(nothing, nothing, nothing, notes),
+            batch_size=self._batch_size,
             progress=progress,
         )
         return {"masking_checks": findings}
@@ -131,13 +132,18 @@ class ClassificationExam:
         chunks = (in_lists(column, scoring.CHUNK) for column in (images, self.slices.labels))
         return ((np.stack(x), np.stack(y)) for x, y in zip(*chunks, strict=True))
 
+    @property
+    def _batch_size(self) -> int:
+        return scoring.batch_size(self.slices.preprocessing.size)
+
     def _attack(self, cell: Cell) -> Attack:
         kind = ATTACKS[str(cell.attack)]
         known = {field.name for field in dataclasses.fields(kind)}
         options = {"steps": cell.steps, "queries": cell.queries}
         given = {name: value for name, value in options.items() if name in known and value}
         key = kind, *given.items()
-        return self._attacks.setdefault(key, kind(self.classifier, **given))
+        attack = kind(self.classifier, batch_size=self._batch_size, **given)
+        return self._attacks.setdefault(key, attack)
 
 
 def _name(sample: Sample) -> str:

@@ -56,7 +56,8 @@ class SliceClassifier:
 
     def __post_init__(self) -> None:
         self.classifier = Classifier(self.network)
-        self.pgd = PGD(self.classifier)
+        self._batch_size = scoring.batch_size(self.preprocessing.size)
+        self.pgd = PGD(self.classifier, batch_size=self._batch_size)
         self._saliency = trace_for_any_batch(functools.partial(saliency, self.classifier))
 
     @classmethod
@@ -97,21 +98,21 @@ class SliceClassifier:
             return inputs.find_inputs(path, problems)
 
     def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
-        for batch in file_batches(paths, self.preprocessing, scoring.BATCH):
+        for batch in file_batches(paths, self.preprocessing, self._batch_size):
             readable = [item.images for item in batch if isinstance(item, Loaded)]
             if readable:
-                logits = self.classifier.predict(np.concatenate(readable), scoring.BATCH)
+                logits = scoring.logits_of(self.classifier, np.concatenate(readable))
                 parts = iter(np.split(softmax(logits, -1), np.cumsum(list(map(len, readable)))))
             for item in batch:
                 yield self._prediction(item, next(parts)) if isinstance(item, Loaded) else item
 
     def draw(self, images: np.ndarray) -> Image.Image:
         """A row for each of [N, H, W, 3]: it and its saliency, and both after an attack."""
-        answers = self.classifier.predict(images, scoring.BATCH).argmax(1)
+        answers = scoring.logits_of(self.classifier, images).argmax(1)
         attacked = self.pgd(images, answers, epsilon=self.epsilon).images
         rows: list[list[tuple[str, np.ndarray]]] = [[] for _ in images]
         for title, batch in ("Clean", images), (f"PGD {self.epsilon:g}/255", attacked):
-            probabilities = softmax(self.classifier.predict(batch, scoring.BATCH), -1)
+            probabilities = softmax(scoring.logits_of(self.classifier, batch), -1)
             maps = self._saliency(batch, probabilities.argmax(1)).numpy()
             for row, image, chances, heat in zip(rows, batch, probabilities, maps, strict=True):
                 caption = f"{title}: {self.class_names[chances.argmax()]} {chances.max():.2f}"

@@ -1,6 +1,6 @@
 """Scores a classifier on a set of slices, clean and attacked."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,23 @@ from keras_advrobust.attacks import Attack, AttackResult, Classifier, Progress
 from keras_advrobust.classification.data.pipeline import evaluation_batches
 from keras_advrobust.classification.data.slice_set import SliceSet
 from keras_advrobust.classification.metrics import classification_metrics
+from keras_advrobust.evaluation.batching import images_per_batch
 from keras_advrobust.interfaces import Metrics
 
-BATCH = 64
+BATCH = 64  # the most
+_PIXELS = 64 * 224**2
 CHUNK = 512  # slices in memory at once; an attack packs a chunk's survivors into full batches
 
 Chunk = tuple[np.ndarray, np.ndarray]
 """Images [N, H, W, 3] and labels [N]."""
+
+
+def batch_size(image_size: Sequence[int]) -> int:
+    return images_per_batch(image_size, _PIXELS, BATCH)
+
+
+def logits_of(classifier: Classifier, images: np.ndarray) -> np.ndarray:
+    return classifier.predict(images, batch_size(images.shape[1:3]))
 
 
 def chunks(slices: SliceSet) -> Iterator[Chunk]:
@@ -24,7 +34,7 @@ def chunks(slices: SliceSet) -> Iterator[Chunk]:
 
 
 def logits_of_chunks(classifier: Classifier, chunks: Iterable[Chunk]) -> np.ndarray:
-    return np.concatenate([classifier.predict(images, BATCH) for images, _ in chunks])
+    return np.concatenate([logits_of(classifier, images) for images, _ in chunks])
 
 
 def attack_chunks(

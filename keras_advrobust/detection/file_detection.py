@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.inference import Inference, Prepared, describe, unbatch
+from keras_advrobust.detection.scoring import batch_size
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.interfaces import Frame, Prediction
 from keras_advrobust.prediction.streams import in_background, or_failure
@@ -21,7 +22,6 @@ from keras_advrobust.reading.folders import visible_files
 from keras_advrobust.reading.images import FORMATS, is_image_name, read_image
 from keras_advrobust.terminal import log
 
-_BATCH = 4
 _LABEL_SUFFIXES = frozenset({".csv", ".json", ".txt", ".xml", ".yaml"})
 
 
@@ -59,6 +59,7 @@ class FileDetection:
 
     def __init__(self, inference: Inference, classes: dict[int, str]) -> None:
         self._classes = classes
+        self._batch_size = batch_size(inference.image_size)
         pixels = tf.TensorSpec([None, None, 3], tf.uint8)
         batch = {
             "canvas": tf.TensorSpec([None, *inference.image_size, 3]),
@@ -73,7 +74,7 @@ class FileDetection:
         return next(self._in_prepared([self._prepare(pixels)], score_threshold))
 
     def in_files(self, paths: Sequence[Path], score_threshold: float) -> Iterator[Prediction]:
-        for batch in in_background(in_lists(self._load_all(paths), _BATCH)):
+        for batch in in_background(in_lists(self._load_all(paths), self._batch_size)):
             readable = [item.prepared for item in batch if isinstance(item, _Loaded)]
             found = self._in_prepared(readable, score_threshold)
             for item in batch:
@@ -91,7 +92,8 @@ class FileDetection:
             if are_videos:
                 yield from itertools.chain.from_iterable(map(self._load_video, group))
             else:
-                yield from map_ahead(functools.partial(or_failure, self._load_image), group, _BATCH)
+                load = functools.partial(or_failure, self._load_image)
+                yield from map_ahead(load, group, self._batch_size)
 
     def _load_image(self, path: Path) -> _Loaded:
         pixels = read_image(path)

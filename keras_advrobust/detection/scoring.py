@@ -15,11 +15,18 @@ from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
 from keras_advrobust.detection.inference import Inference, Prepared, unbatch
 from keras_advrobust.detection.postprocess import Candidates, Detections
 from keras_advrobust.detection.targets import Targets, assign_targets
+from keras_advrobust.evaluation.batching import images_per_batch
 from keras_advrobust.exam import Cell
 from keras_advrobust.prefetch import in_lists, map_ahead
 from keras_advrobust.reading.images import decode_image
 
-_BATCH = 4  # a replica's
+_BATCH = 4  # the most on a replica
+_PIXELS = 4 * 1024**2
+_ATTACKED_PIXELS = 1024**2  # a gradient needs every layer's activations
+
+
+def batch_size(image_size: tuple[int, int], is_attacked: bool = False) -> int:
+    return images_per_batch(image_size, _ATTACKED_PIXELS if is_attacked else _PIXELS, _BATCH)
 
 
 class Scorer:
@@ -48,7 +55,8 @@ class Scorer:
 
     def batches(self, dataset: DetectionSet, cell: Cell) -> Iterator[Prepared]:
         """The images as the network gets them."""
-        size = _BATCH * tf.distribute.get_strategy().num_replicas_in_sync
+        size = batch_size(self._inference.image_size, is_attacked=bool(cell.attack))
+        size *= tf.distribute.get_strategy().num_replicas_in_sync
         items = zip(dataset.images, dataset.source.read().as_numpy_iterator(), strict=True)
         loaded = map_ahead(lambda item: self._load(item[0], item[1][1], cell), items, 2 * size)
         with dataset.naming_unreadable_images():

@@ -77,6 +77,20 @@ def test_contract(linear, name):
     np.testing.assert_equal(model.get_weights(), weights)
 
 
+@pytest.mark.parametrize("name", ["rfgsm", "pgd", "apgd", "square"])
+def test_random_draws_do_not_depend_on_the_batch_size(linear, name):
+    case = linear(3, 23)
+    whole, in_parts = (
+        ATTACKS[name](case.model(), batch_size=size, **SHORT.get(name, {}))(
+            case.images, case.labels, epsilon=12
+        )
+        for size in (64, 5)
+    )
+    assert 0 < whole.accuracy < 1
+    np.testing.assert_array_equal(in_parts.robust, whole.robust)
+    np.testing.assert_allclose(in_parts.images, whole.images, atol=1e-6)
+
+
 def test_only_standing_samples_cost_passes(linear):
     case = linear(2)
     model, meter = metered(case.model())
