@@ -17,6 +17,7 @@ from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.errors import UserError
 from keras_advrobust.exam import Progress
 from keras_advrobust.settings import require_count
+from keras_advrobust.tf32 import without_tf32
 
 Report = Callable[[float], None]
 """Is told the share of one batch's work that is done."""
@@ -88,6 +89,12 @@ class Attack(abc.ABC):
             progress: Is told the running round, such as "apgd_t 2/9", and its share that is done.
         """
         inputs.check_epsilon(epsilon)
+        with without_tf32():
+            return self._run(images, labels, epsilon, progress)
+
+    def _run(
+        self, images: ArrayLike, labels: ArrayLike, epsilon: float, progress: Progress
+    ) -> AttackResult:
         tally = _Tally(self.classifier, images, labels, self.batch_size)
         class_count = tally.logits.shape[1]
         random = np.random.default_rng(self.seed)

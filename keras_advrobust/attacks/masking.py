@@ -16,6 +16,7 @@ from keras_advrobust.attacks.pgd import FGSM
 from keras_advrobust.attacks.search import largest_change
 from keras_advrobust.attacks.square import Square
 from keras_advrobust.attacks.tracing import trace_for_any_batch
+from keras_advrobust.tf32 import without_tf32
 
 _APGD_STEPS = 30
 _SQUARE_QUERIES = 300
@@ -34,6 +35,7 @@ class Finding(TypedDict):
     message: str  # what was measured and, if it is suspicious, what that means
 
 
+@without_tf32()
 def check_gradient_masking(
     model: keras.Model | Classifier,
     images: ArrayLike,

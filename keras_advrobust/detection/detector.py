@@ -26,6 +26,7 @@ from keras_advrobust.interfaces import Metrics, Prediction, Signature
 from keras_advrobust.prediction.streams import answer_of, named_records
 from keras_advrobust.prediction.video import is_video
 from keras_advrobust.terminal import track
+from keras_advrobust.tf32 import without_tf32
 
 
 @dataclasses.dataclass
@@ -101,6 +102,7 @@ class Detector:
     def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
         return self._files.in_files(paths, self.score_threshold)
 
+    @without_tf32()
     def score(self, dataset: DetectionSet) -> CocoScores:
         """Scores a set whose classes are this detector's."""
         found = self._scorer.detect_all(dataset, Cell())

@@ -17,6 +17,7 @@ from keras_advrobust.exam import Cell, Exam, ExamData, Metrics, Panel
 from keras_advrobust.interfaces import Predictor
 from keras_advrobust.layers.precision import precision
 from keras_advrobust.terminal import log, track
+from keras_advrobust.tf32 import without_tf32
 
 _GALLERY_IMAGES = 3
 _GALLERY_CORRUPTIONS = ("gaussian_noise", "motion_blur", "fog")
@@ -47,6 +48,7 @@ class Evaluation:
             return self.models[baseline]
         return {"baseline": baseline, "models": self.models, "differences": self.differences}
 
+    @without_tf32()
     def draw_gallery(self) -> Gallery:
         """Runs each model on a few images: clean, under some corruptions, and attacked."""
         by_name: dict[str | None, Cell] = {}
@@ -62,6 +64,7 @@ class Evaluation:
         return gallery
 
 
+@without_tf32()
 def evaluate(
     models: Mapping[str, Predictor], request: Request, cache: Path | None = None
 ) -> Evaluation:

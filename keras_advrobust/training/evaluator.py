@@ -14,6 +14,7 @@ from keras_advrobust.interfaces import Metrics, Task
 from keras_advrobust.layers.precision import precision
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.terminal import log
+from keras_advrobust.tf32 import without_tf32
 from keras_advrobust.training.history import History
 from keras_advrobust.training.state import TrainingState
 
@@ -28,6 +29,7 @@ class Evaluator(orbit.AbstractEvaluator):
         self._task, self._state, self._run, self._sample = task, state, run, sample
         self.history = History.of(run)
 
+    @without_tf32()
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, float]:
         task, step = self._task, self._state.step
         stage = self._state.phase_at(step).name
