@@ -3,7 +3,9 @@
 It refuses whatever it cannot read as a viewer shows it.
 """
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -32,14 +34,26 @@ PNG_DEPTH_BYTE = 24
 @subgraph
 def decode_image(encoded: tf.Tensor) -> tf.Tensor:
     """Decodes a scalar string to uint8 RGB [height, width, 3], upright as a viewer shows it."""
-    matches = tf.strings.substr(encoded, 0, 2) == _SIGNATURES
-    encoded = _require(encoded, tf.reduce_any(matches), DAMAGED)
-    decoders = _decode_jpeg, _decode_png, _decode_bmp, _decode_gif, _decode_webp
-    image = tf.switch_case(
-        tf.argmax(matches, output_type=tf.int32),
-        [lambda decode=decode: decode(encoded) for decode in decoders],
-    )
+    image = _by_format(encoded, _decode_jpeg, _decode_png, _decode_bmp, _decode_gif, _decode_webp)
     return tf.ensure_shape(image, [None, None, 3])
+
+
+def why_refused(
+    encoded: tf.Tensor, sixteen_bit_refusal: str = f"The image {_DARK_PNG}"
+) -> tf.Tensor:
+    """The message for an image that could not be read. For a damaged one, this may fail too.
+
+    Args:
+        sixteen_bit_refusal: For a 16-bit PNG that is sound, and so was refused for its values.
+    """
+    reason = _by_format(encoded, _jpeg_flaw, _png_flaw, _bmp_flaw, _gif_flaw, _webp_flaw)
+    is_sound = tf.cond(  # any use of the values makes the decoder run
+        is_sixteen_bit_png(encoded) & (reason == ""),
+        lambda: tf.reduce_max(tf.cast(decode_png(encoded, tf.uint16), tf.int32)) >= 0,
+        lambda: False,
+    )
+    message = "The image " + tf.where(reason == "", DAMAGED, reason)
+    return tf.where(is_sound, sixteen_bit_refusal, message)
 
 
 def is_sixteen_bit_png(encoded: tf.Tensor) -> tf.Tensor:
@@ -49,8 +63,7 @@ def is_sixteen_bit_png(encoded: tf.Tensor) -> tf.Tensor:
 
 def decode_png(png: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Upright RGB [height, width, 3], as uint8 or uint16."""
-    head = _head(png)
-    png = _require_size(png, _integer(head[16:20][::-1]), _integer(head[20:24][::-1]))
+    png = _refusing(png, _png_flaw(png))
     return exif.upright_png(tf.io.decode_png(png, 3, dtype), png)
 
 
@@ -79,10 +92,19 @@ def is_image_name(name: str) -> bool:
     return not name.startswith(".") and name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
+def _by_format(encoded: tf.Tensor, *functions: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Applies one of the functions, which are in the order of `_SIGNATURES`."""
+    matches = tf.strings.substr(encoded, 0, 2) == _SIGNATURES
+    encoded = _refusing(encoded, tf.where(tf.reduce_any(matches), "", DAMAGED))
+    return tf.switch_case(
+        tf.argmax(matches, output_type=tf.int32),
+        [lambda function=function: function(encoded) for function in functions],
+    )
+
+
 @subgraph
 def _decode_jpeg(jpeg: tf.Tensor) -> tf.Tensor:
-    shape = tf.io.extract_jpeg_shape(jpeg, tf.int64)
-    jpeg = _require_size(jpeg, shape[0], shape[1])
+    jpeg = _refusing(jpeg, _jpeg_flaw(jpeg))
     image = tf.io.decode_jpeg(jpeg, channels=3, dct_method="INTEGER_ACCURATE")
     return exif.upright_jpeg(image, jpeg)
 
@@ -98,22 +120,14 @@ def _decode_png(png: tf.Tensor) -> tf.Tensor:
 def _top_eight_bits(png: tf.Tensor) -> tf.Tensor:
     values = tf.cast(decode_png(png, tf.uint16), tf.int32)
     is_visible = (tf.reduce_max(values) > 4095) | tf.reduce_all(values % 257 == 0)
-    return tf.cast(_require(values, is_visible, _DARK_PNG) // 256, tf.uint8)
+    return tf.cast(_refusing(values, tf.where(is_visible, "", _DARK_PNG)) // 256, tf.uint8)
 
 
 @subgraph
 def _decode_bmp(bmp: tf.Tensor) -> tf.Tensor:
     """TensorFlow's decoder takes a palette's indices for grey levels, and ignores compression."""
-    head = _head(bmp)
-    start, info_bytes, width, height, compression, red_mask = (
-        _integer(head[offset : offset + 4]) for offset in (10, 14, 18, 22, 30, 54)
-    )
-    height = tf.minimum(height, 2**32 - height)  # negative if the top row comes first
-    bits = head[28]
-    is_plain = (compression == 0) | ((compression == 3) & (red_mask == 0xFF0000))
-    is_plain &= (info_bytes >= 40) & ((bits == 8) | (bits == 24) | (bits == 32))
-    bmp = _require(bmp, (info_bytes > 0) & (info_bytes < start), DAMAGED)
-    bmp = _require_size(_require(bmp, is_plain, _RARE_BMP), height, width)
+    bmp = _refusing(bmp, _bmp_flaw(bmp))
+    start, info_bytes, width, height, bits, _ = _bmp_header(bmp)
     # It also rejects the padding that Photoshop appends.
     bmp = tf.strings.substr(
         bmp, tf.zeros_like(start), start + (bits * width + 31) // 32 * 4 * height
@@ -130,23 +144,75 @@ def _decode_bmp(bmp: tf.Tensor) -> tf.Tensor:
 
 @subgraph
 def _decode_gif(gif: tf.Tensor) -> tf.Tensor:
-    head = _head(gif)
-    gif = _require_size(gif, _integer(head[6:8]), _integer(head[8:10]))
+    gif = _refusing(gif, _gif_flaw(gif))
     return tf.io.decode_image(gif, channels=3, expand_animations=False)
 
 
 @subgraph
 def _decode_webp(webp: tf.Tensor) -> tf.Tensor:
+    webp = _refusing(webp, _webp_flaw(webp))
+    return exif.upright_webp(tf.io.decode_webp(webp)[0, ..., :3], webp)
+
+
+# A flaw is the refusal that a file's header earns, or "" if it earns none.
+
+
+def _jpeg_flaw(jpeg: tf.Tensor) -> tf.Tensor:
+    shape = tf.io.extract_jpeg_shape(jpeg, tf.int64)
+    return _size_flaw(shape[0], shape[1])
+
+
+def _png_flaw(png: tf.Tensor) -> tf.Tensor:
+    head = _head(png)
+    return _size_flaw(_integer(head[16:20][::-1]), _integer(head[20:24][::-1]))
+
+
+def _bmp_flaw(bmp: tf.Tensor) -> tf.Tensor:
+    header = _bmp_header(bmp)
+    flaw = tf.where(header.is_plain, _size_flaw(header.height, header.width), _RARE_BMP)
+    return tf.where((header.info_bytes > 0) & (header.info_bytes < header.start), flaw, DAMAGED)
+
+
+def _gif_flaw(gif: tf.Tensor) -> tf.Tensor:
+    head = _head(gif)
+    return _size_flaw(_integer(head[6:8]), _integer(head[8:10]))
+
+
+def _webp_flaw(webp: tf.Tensor) -> tf.Tensor:
     head = _head(webp)
     is_extended, is_lossless = head[15] == ord("X"), head[15] == ord("L")
-    # Asked for an animation's first frame, TensorFlow's decoder writes past its buffer.
-    webp = _require(webp, ~is_extended | (head[20] // 2 % 2 == 0), ANIMATED_WEBP)
     extended = [_integer(head[24:27]) + 1, _integer(head[27:30]) + 1]
     lossless = _integer(head[21:25]) // [1, 2**14] % 2**14 + 1
     lossy = _integer(head[26:30]) // [1, 2**16] % 2**14
     sides = tf.where(is_extended, extended, tf.where(is_lossless, lossless, lossy))
-    webp = _require_size(webp, sides[0], sides[1])
-    return exif.upright_webp(tf.io.decode_webp(webp)[0, ..., :3], webp)
+    # Asked for an animation's first frame, TensorFlow's decoder writes past its buffer.
+    is_animated = is_extended & (head[20] // 2 % 2 == 1)
+    return tf.where(is_animated, ANIMATED_WEBP, _size_flaw(sides[0], sides[1]))
+
+
+def _size_flaw(side: tf.Tensor, other_side: tf.Tensor) -> tf.Tensor:
+    return tf.where(side <= MAX_PIXELS // tf.maximum(other_side, 1), "", TOO_MANY_PIXELS)
+
+
+class _BmpHeader(NamedTuple):
+    start: tf.Tensor  # of the pixels
+    info_bytes: tf.Tensor
+    width: tf.Tensor
+    height: tf.Tensor
+    bits: tf.Tensor
+    is_plain: tf.Tensor
+
+
+def _bmp_header(bmp: tf.Tensor) -> _BmpHeader:
+    head = _head(bmp)
+    start, info_bytes, width, height, compression, red_mask = (
+        _integer(head[offset : offset + 4]) for offset in (10, 14, 18, 22, 30, 54)
+    )
+    height = tf.minimum(height, 2**32 - height)  # negative if the top row comes first
+    bits = head[28]
+    is_plain = (compression == 0) | ((compression == 3) & (red_mask == 0xFF0000))
+    is_plain &= (info_bytes >= 40) & ((bits == 8) | (bits == 24) | (bits == 32))
+    return _BmpHeader(start, info_bytes, width, height, bits, is_plain)
 
 
 def _head(encoded: tf.Tensor) -> tf.Tensor:
@@ -159,11 +225,7 @@ def _integer(little_endian: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(little_endian * [256**place for place in range(little_endian.shape[0])])
 
 
-def _require_size(encoded: tf.Tensor, side: tf.Tensor, other_side: tf.Tensor) -> tf.Tensor:
-    return _require(encoded, side <= MAX_PIXELS // tf.maximum(other_side, 1), TOO_MANY_PIXELS)
-
-
-def _require(value: tf.Tensor, condition: tf.Tensor, refusal: str) -> tf.Tensor:
-    """`value`, which nothing can use before the condition has been checked."""
-    with tf.control_dependencies([tf.debugging.Assert(condition, [f"The image {refusal}"])]):
+def _refusing(value: tf.Tensor, refusal: tf.Tensor) -> tf.Tensor:
+    """`value`, which nothing can use before the refusal has been found empty."""
+    with tf.control_dependencies([tf.debugging.Assert(refusal == "", ["The image " + refusal])]):
         return tf.identity(value)

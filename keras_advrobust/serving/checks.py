@@ -42,6 +42,8 @@ def require_agreement(
     with serving(saved_model) as serve:
         for name, signature in signatures.items():
             served = serve(name, {signature.spec.name: examples[name].numpy()})
+            if errors := [error for error in served.get("error", ()) if error]:
+                raise UserError(f"{name} refuses a sound image: {errors[0].decode()} {_REFUSED}")
             with tf.device("CPU"):  # a GPU rounds more coarsely
                 expected = signature.function(examples[name])
             for output in signature.compared:

@@ -3,7 +3,6 @@ import json
 import shutil
 import subprocess
 import sys
-import urllib.error
 from pathlib import Path
 
 import numpy as np
@@ -99,10 +98,13 @@ def test_the_manuals_client_gets_predicts_answers_on_awkward_images(
     shown = write_awkward_images(tmp_path, Image.open(inputs / "a.jpg").resize((150, 130)))
     records = {record["file"]: record for record in detector.predict(tmp_path)}
     with manuals_client(exported) as ask:
-        answers = ask([tmp_path / name for name in shown])
-        with pytest.raises(urllib.error.HTTPError) as refusal:
-            ask([tmp_path / "dark16.png"])
-    assert b"all but black" in refusal.value.read()
+        refused, *answers = ask([tmp_path / name for name in ("dark16.png", *shown)])
+    assert "all but black" in refused["error"]
+    assert refused["num_detections"] == -1
+    assert set(refused["detection_classes"]) == {-1}
+    assert not np.any(refused["detection_boxes"])
+    assert not any(refused["detection_scores"] + refused["detection_class_names"])
+    assert not any(answer["error"] for answer in answers)
     assert "all but black" in records["dark16.png"]["error"]
     outputs = {name: np.array([answer[name] for answer in answers]) for name in answers[0]}
     outputs["detection_class_names"] = np.char.encode(outputs["detection_class_names"])
@@ -139,8 +141,13 @@ def test_a_phones_video_gets_the_boxes_of_its_upright_frames(
 
 def test_export_holds_only_what_a_stock_server_runs(exported, detector):
     model = saved_model_pb2.SavedModel.FromString((exported / "saved_model.pb").read_bytes())
-    functions = model.meta_graphs[0].graph_def.library.function
-    nodes = [node for function in functions for node in function.node_def]
+    graph = model.meta_graphs[0].graph_def
+    functions = graph.library.function
+    nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
+    # Those that only a build with oneDNN has, such as _MklNativeConv2D, are not among raw_ops.
+    public = {name for name in dir(tf.raw_ops) if not name.startswith(("_", "Mkl"))}
+    assert {"Conv2D", "IgnoreErrorsDataset"} <= {node.op for node in nodes} <= public
+    assert not any("_kernel" in node.attr for node in nodes)  # a label that asks for such a kernel
     assert not {node.op for node in nodes} & {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
     for item in [*functions, *nodes]:
         assert "_gradient_op_type" not in item.attr

@@ -9,7 +9,8 @@ from PIL import Image, ImageOps
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.reading.image_header import read_header
-from keras_advrobust.reading.images import decode_image, list_images, read_image
+from keras_advrobust.reading.images import decode_image, list_images, read_image, why_refused
+from keras_advrobust.reading.request_images import read_each
 
 
 @pytest.fixture
@@ -22,6 +23,11 @@ def served(tmp_path_factory):
     """The decoder as a SavedModel holds it."""
     module, folder = tf.Module(), str(tmp_path_factory.mktemp("decoder"))
     module.decode = tf.function(decode_image, [tf.TensorSpec([], tf.string)], autograph=False)
+    module.shapes = tf.function(
+        lambda batch: read_each(batch, lambda item: tf.shape(decode_image(item)), why_refused),
+        [tf.TensorSpec([None], tf.string)],
+        autograph=False,
+    )
     tf.saved_model.save(module, folder)
     return tf.saved_model.load(folder)
 
@@ -134,14 +140,32 @@ def claiming_many_pixels(picture, kind, lossless=False, **options):
         (lambda p: encoded(p.convert("1"), "bmp"), "1, 4 or 16 bits"),
         (lambda p: sixteen_bit_png(p, 16), "all but black"),
         (lambda p: encoded(p, "tiff"), "not a JPEG"),
+        (lambda p: b"", "is damaged"),
+        *[
+            (lambda p, kind=kind: encoded(p, kind)[:-40], "is damaged")
+            for kind in ("jpeg", "png", "bmp", "webp")
+        ],
+        (lambda p: encoded(p, "jpeg")[:20], "is damaged"),
+        (lambda p: encoded(p, "gif")[:20], "is damaged"),
+        (lambda p: sixteen_bit_png(p, 257)[:-200], "is damaged"),
     ],
 )
 def test_prediction_and_serving_refuse_alike(picture, make, message, served, tmp_path):
     (tmp_path / "image").write_bytes(make(picture))
     with pytest.raises(UserError, match=message):
         read_image(tmp_path / "image")
-    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        served.decode(make(picture))
+    _, errors = served.shapes([encoded(picture, "png"), make(picture)])
+    assert errors[0] == b""
+    assert message in errors[1].numpy().decode()
+
+
+@pytest.mark.parametrize("widths", [[], [0], [0, 0], [3], [0, 3, 4, 0, 0, 5, *range(20)]])
+def test_each_image_of_a_request_keeps_its_row(picture, served, widths):
+    """A width of 0 stands for a bad file."""
+    files = [encoded(picture.resize((width, 2)), "png") if width else b"text" for width in widths]
+    shapes, errors = served.shapes(tf.constant(files, tf.string))
+    assert [bool(error) for error in errors.numpy()] == [not width for width in widths]
+    assert shapes.numpy().tolist() == [[2, width, 3] if width else [1, 1, 1] for width in widths]
 
 
 def test_the_header_alone_shows_too_many_pixels(picture):

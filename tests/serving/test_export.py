@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import threading
-import urllib.error
 from pathlib import Path
 
 import keras
@@ -58,10 +57,10 @@ def test_the_manuals_client_gets_predicts_answers_on_awkward_images(model, expor
     shown = write_awkward_images(tmp_path, picture)
     records = {record.pop("file"): record for record in model.predict(tmp_path)}
     with manuals_client(exported) as ask:
-        answers = ask([tmp_path / name for name in shown])
-        with pytest.raises(urllib.error.HTTPError) as refusal:
-            ask([tmp_path / "dark16.png"])
-    assert b"blank or washed out" in refusal.value.read()
+        refused, *answers = ask([tmp_path / name for name in ("dark16.png", *shown)])
+    assert "blank or washed out" in refused.pop("error")
+    assert refused == {"class_name": "", "probabilities": [-1, -1], "logits": [0, 0]}
+    assert not any(answer["error"] for answer in answers)
     assert "blank or washed out" in records["dark16.png"]["error"]
     for (name, pixels), answer in zip(shown.items(), answers, strict=True):
         predicted = list(records[name]["probabilities"].values())
@@ -71,6 +70,30 @@ def test_the_manuals_client_gets_predicts_answers_on_awkward_images(model, expor
         np.testing.assert_allclose(
             predicted, as_seen, atol=0.005
         )  # JPEG decoders differ by a level
+
+
+def test_simultaneous_requests_with_bad_images_get_their_own_answers(exported):
+    good = [tf.io.encode_png(np.full((9, 9, 3), 30 * n, np.uint8)).numpy() for n in range(8)]
+    with serving(exported) as serve, concurrent.futures.ThreadPoolExecutor(8) as pool:
+
+        def ask(*images):
+            return serve("serving_default", {"image_bytes": np.array(images, object)})
+
+        expected = ask(*good)["logits"]
+        answers = list(pool.map(lambda image: ask(image[:40], image, b""), good))
+    for answer, logits in zip(answers, expected, strict=True):
+        assert [b"is damaged" in error for error in answer["error"]] == [True, False, True]
+        np.testing.assert_allclose(answer["logits"][1], logits, atol=1e-5)
+
+
+def test_an_export_that_reads_no_image_is_refused(model, tmp_path, monkeypatch):
+    def fail(self, encoded):
+        return tf.fill([8, 8, 3], tf.strings.to_number(encoded))
+
+    monkeypatch.setattr(Preprocessing, "from_bytes", fail)
+    with pytest.raises(UserError, match="refuses a sound image"):
+        export(model, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_each_signature_has_a_warm_up_request_that_runs(exported):
