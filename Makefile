@@ -1,6 +1,10 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
+KIT ?= out/gpu-kit
+ADVROBUST_SHARED ?= ../shared
+PHOTOGRAPHS ?= $(ADVROBUST_SHARED)/data/detection/coco_val2017
+SLICES ?= $(ADVROBUST_SHARED)/data/ct/sars_cov2/split_by_slice.csv
 
 .PHONY: install test test-slow lint demo demo-cap
 
@@ -23,6 +27,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu-kit: install
+	$(BIN)/python -m benchmarks.gpu_kit build '$(KIT)' --photographs='$(PHOTOGRAPHS)' --slices='$(SLICES)'
 
 # Trains the config $(1), then evaluates, predicts and exports on the folder $(2), with index $(3).
 define run_demo

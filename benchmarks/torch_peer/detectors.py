@@ -55,29 +55,29 @@ class Training:
 
     def det_advprop(self) -> dict[str, float]:
         """The paper's Algorithm 1. Its two attacks share one forward pass."""
-        return self._descend([self.images, self._most_harmful(self._attacked())])
+        return self._descend([self.images, self._most_harmful(self.attack())])
 
-    def _losses(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+    def losses(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
         values = self.criterion(*self.network(images), *self.targets)
         return dict(zip(("total", "class", "box"), values, strict=True))
 
-    def _attacked(self) -> list[torch.Tensor]:
+    def attack(self) -> list[torch.Tensor]:
         source = self.images.detach().requires_grad_()
-        losses = self._losses(source)
+        losses = self.losses(source)
         slopes = torch.autograd.grad(losses["class"], source, retain_graph=True)
         slopes += torch.autograd.grad(losses["box"], source)
         return [self.images.add(slope.sign(), alpha=RADIUS) for slope in slopes]
 
     @torch.no_grad()
     def _most_harmful(self, batches: list[torch.Tensor]) -> torch.Tensor:
-        totals = torch.stack([self._losses(images)["total"] for images in batches])
+        totals = torch.stack([self.losses(images)["total"] for images in batches])
         return batches[totals.argmax()]
 
     def _descend(self, batches: list[torch.Tensor]) -> dict[str, float]:
         """Each batch's graph is freed before the next is built."""
         total = 0.0
         for images in batches:
-            loss = self._losses(images)["total"]
+            loss = self.losses(images)["total"]
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), max_norm=10)

@@ -23,7 +23,7 @@ def gelu(x: tf.Tensor) -> tf.Tensor:
 
 def grouped_conv(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """A size-keeping convolution of [B, H, W, C] with a kernel [k, k, C / groups, O]."""
-    if _grouped_conv_has_gradient(x.dtype):
+    if fused.has_accelerator() or _grouped_conv_has_gradient(x.dtype):
         return tf.nn.conv2d(x, kernel, 1, "SAME")
     groups = x.shape[-1] // kernel.shape[2]
     pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)

@@ -24,6 +24,7 @@ from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.detection.efficientdet import VARIANTS
 from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.precision import set_precision
 from keras_advrobust.serving.export import write_saved_model
 from keras_advrobust.step import TrainingStep
@@ -51,6 +52,15 @@ class Settings:
         return Path(self.data)
 
 
+@dataclasses.dataclass(frozen=True)
+class TrainingWorkload:
+    state: TrainingState
+    batch: tuple
+
+    def __call__(self) -> dict[str, float]:
+        return {"loss": float(self.state.take_step(self.batch)["loss"])}
+
+
 def _detector(settings: Settings) -> Detector:
     network: DetectionNetwork
     if settings.model == "retinanet":
@@ -62,9 +72,13 @@ def _detector(settings: Settings) -> Detector:
     return Detector(network, {i: str(i) for i in range(settings.classes)}, (side, side))
 
 
-def _detection_training(gin_files: list[str], settings: Settings) -> Step:
-    """The method comes from the configs, and all else from `settings`."""
+def _detection_training(
+    gin_files: list[str], settings: Settings, frozen_statistics: bool = False
+) -> TrainingWorkload:
+    """The method and the optimizer come from the configs, and all else from `settings`."""
     detector = _detector(settings)
+    for norm in split_norms(detector.network.backbone):
+        norm.frozen_statistics = frozen_statistics
     boxes = tf.constant([[50.0, 60, 200, 300], [300, 300, 400, 380]]) * detector.image_size[0] / 512
     anchors = detector.network.anchors(detector.image_size)
     targets = assign_targets(anchors, boxes, tf.zeros(2, tf.int32))
@@ -72,17 +86,16 @@ def _detection_training(gin_files: list[str], settings: Settings) -> Step:
     data = images, tf.nest.map_structure(lambda x: tf.stack([x] * settings.batch), targets)
     config.parse(gin_files, [])
     model = config.CONFIGURABLES["DetAdvProp"](detector.network)
-    return _training_step(model, Optimization(), data, settings)
+    return _training_step(model, config.CONFIGURABLES["Optimization"](), data, settings)
 
 
 def _training_step(
     model: TrainingStep, optimization: Optimization, data: tuple, settings: Settings
-) -> Step:
+) -> TrainingWorkload:
     optimizer = optimization.build(settings.batch, steps=10_000, steps_per_epoch=1000)
     set_precision(model.network, settings.execution.precision)
     phases = [Phase(model.name, model, optimizer, 10_000)]
-    state = TrainingState(phases, execution=settings.execution)
-    return lambda: {"loss": float(state.take_step(data)["loss"])}
+    return TrainingWorkload(TrainingState(phases, execution=settings.execution), data)
 
 
 def _detect(settings: Settings) -> Step:
@@ -114,7 +127,7 @@ def _classifier(settings: Settings) -> tuple[keras.Model, tuple]:
     return network, (images, tf.range(settings.batch) % 2)
 
 
-def _cap(settings: Settings) -> Step:
+def _cap(settings: Settings) -> TrainingWorkload:
     network, data = _classifier(settings)
     adamw = Optimization("adam", 1e-4, settings.batch, decoupled_weight_decay=1e-4)
     return _training_step(CAP(network), adamw, data, settings)
@@ -135,12 +148,16 @@ def _autoattack(settings: Settings) -> Step:
     return lambda: {"robust_accuracy": attack(images, labels, epsilon=epsilon).accuracy}
 
 
-WORKLOADS: dict[str, Callable[[Settings], Step]] = {
+TRAINING_WORKLOADS: dict[str, Callable[[Settings], TrainingWorkload]] = {
     "det_advprop": functools.partial(_detection_training, ["d0_ntg"]),
     "det_advprop_fast": functools.partial(_detection_training, ["d0_ntg", "variants/fast"]),
     "vanilla": functools.partial(_detection_training, ["d0_vanilla"]),
-    "detect": _detect,
+    "finetune": functools.partial(_detection_training, ["finetune_ntg"], frozen_statistics=True),
     "cap": _cap,
+}
+WORKLOADS: dict[str, Callable[[Settings], Step]] = {
+    **TRAINING_WORKLOADS,
+    "detect": _detect,
     "pgd": _pgd,
     "autoattack": _autoattack,
     "input": _input,

@@ -32,24 +32,21 @@ def training_batches(
     load = _loader(slices)
 
     def plan(epoch: tf.Tensor) -> tf.data.Dataset:
-        key = tf.stack([tf.constant(seed, tf.int64), epoch])
-        draws = tf.random.stateless_uniform([len(slices), 3], key, dtype=tf.float64, alg="philox")
-        order = tf.argsort(draws[:, 0], stable=True)
-        return tf.data.Dataset.from_tensor_slices((order, tf.gather(draws[:, 1:], order)))
+        return tf.data.Dataset.from_tensor_slices(epoch_order(len(slices), seed, epoch))
 
-    def load_flipped(index: tf.Tensor, draws: tf.Tensor) -> Example:
+    def load_flipped(index: tf.Tensor, flips: tf.Tensor) -> Example:
         image, label = load(index)
-        flipped = tf.reverse(image, tf.where((draws < 0.5) & flip)[:, 0])
+        flipped = tf.reverse(image, tf.where(flips & flip)[:, 0])
         target = tf.one_hot(label, len(slices.class_names))
         return Example(tf.ensure_shape(flipped, image.shape), target)
 
     def augment(augmentation: Augmentation, example: Example, position: tf.Tensor) -> Example:
-        key = tf.stack([tf.constant(~seed, tf.int64), position])  # never one of `plan`'s
+        key = tf.stack([tf.constant(~seed, tf.int64), position])  # never one of `epoch_order`'s
         for_partner, for_flips, for_augmentation = tf.unstack(tf.random.split(key, 3))
 
         def partner() -> Example:
             index = tf.random.stateless_uniform([], for_partner, 0, len(slices), tf.int32)
-            return load_flipped(index, tf.random.stateless_uniform([2], for_flips))
+            return load_flipped(index, tf.random.stateless_uniform([2], for_flips) < 0.5)
 
         return tf.cond(
             position >= first_augmented,
@@ -71,6 +68,14 @@ def training_batches(
         .batch(batch_size, drop_remainder=True)
         .prefetch(2)
     )
+
+
+def epoch_order(count: int, seed: int, epoch: int | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """An epoch's shuffled indices [count], and which of each image's axes to flip [count, 2]."""
+    key = tf.stack([tf.constant(seed, tf.int64), epoch])
+    draws = tf.random.stateless_uniform([count, 3], key, dtype=tf.float64, alg="philox")
+    order = tf.argsort(draws[:, 0], stable=True)
+    return order, tf.gather(draws[:, 1:], order) < 0.5
 
 
 def evaluation_batches(slices: SliceSet, batch_size: int) -> tf.data.Dataset:
