@@ -8,7 +8,6 @@ A build keeps the parts that KIT has already, so delete KIT after changing the c
 
 import argparse
 import functools
-import os
 import re
 import sys
 from pathlib import Path
@@ -73,8 +72,6 @@ def parse_options() -> argparse.Namespace:
 
 if __name__ == "__main__":
     arguments = parse_options()
-    # The checks run each program once, so the time goes into compiling it.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     prepare_process()
     try:
         arguments.command(arguments)
