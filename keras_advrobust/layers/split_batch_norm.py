@@ -109,9 +109,10 @@ class SplitBatchNormalization(keras.layers.BatchNormalization):
         if not self.uses_batch_statistics(training):
             return _apply(inputs, axis, *self.scale_and_shift())
         branch, mode = self._active_branch(), current_mode()
-        if self.synchronized or mask is not None or (inputs.shape.rank, axis) != (4, 3):
+        is_shared = self.synchronized and replicas.replica_count() > 1
+        if is_shared or mask is not None or (inputs.shape.rank, axis) != (4, 3):
             mean, variance = _moments(tf.cast(inputs, tf.float32), axis, mask)
-            if self.synchronized and replicas.replica_count() > 1:
+            if is_shared:
                 mean, variance = _over_replicas(mean, variance)
             outputs = _apply(inputs, axis, *self._affine_map(branch, mean, variance))
         else:

@@ -128,6 +128,16 @@ def test_synchronised_replicas_normalise_as_one_batch(two_replicas):
     np.testing.assert_allclose(values(branch), single.get_weights(), atol=1e-5)
 
 
+def test_a_synchronised_layer_with_no_peers_runs_the_same_operations():
+    def operations(**options):
+        norm = built(**options)
+        traced = tf.function(lambda x: norm(x, training=True), autograph=False)
+        graph = traced.get_concrete_function(random(4, 2, 2, 3)).graph
+        return [operation.type for operation in graph.get_operations()]
+
+    assert operations(synchronized=True) == operations()
+
+
 def test_unknown_branch_and_missing_layers_are_named():
     with norm_mode("typo"), pytest.raises(UserError, match="no BatchNorm branch 'typo'"):
         built()(random(1, 2, 2, 3))
