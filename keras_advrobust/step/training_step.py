@@ -17,7 +17,7 @@ from keras_advrobust.runtime import without_graph_optimizer
 from keras_advrobust.settings import require_count
 from keras_advrobust.step.clipping import clip
 from keras_advrobust.step.micro_batches import sum_over_parts
-from keras_advrobust.step.replica_xla import ReplicaXla
+from keras_advrobust.step.replica_xla import ReplicaXla, can_synchronize
 
 Gradients = list[tf.Tensor]
 Logs = dict[str, tf.Tensor]
@@ -72,7 +72,7 @@ class TrainingStep(keras.Model):
                 whose gradients are added. Each part has its own batch statistics.
             recompute: Keep only the input of each `recomputed` block for the backward pass.
             synchronized_batch_norm: Take batch statistics over all replicas. Turns XLA off on
-                several GPUs.
+                several hosts, and for Keras's own BatchNormalization.
             jit_compile: "auto" uses XLA on an accelerator.
         """
         if micro_batch_size is not None:
@@ -93,11 +93,10 @@ class TrainingStep(keras.Model):
             super().compile(optimizer, jit_compile=use_xla and is_alone, **kwargs)
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_weights)
-            use_xla &= not is_synchronized(self.network)
-        self._replica_xla = None
-        if use_xla and not is_alone:
-            counters = [variable for variable in self.optimizer.variables if variable.ndim == 0]
-            self._replica_xla = ReplicaXla([*self.variables, *counters])
+            self._replica_xla, exchanges = None, is_synchronized(self.network)
+            if use_xla and not is_alone and (not exchanges or can_synchronize(self.network)):
+                counters = [variable for variable in self.optimizer.variables if variable.ndim == 0]
+                self._replica_xla = ReplicaXla([*self.variables, *counters], exchanges)
 
     @property
     def metrics(self) -> list[keras.Metric]:
