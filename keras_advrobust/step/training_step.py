@@ -68,8 +68,8 @@ class TrainingStep(keras.Model):
         """Sets how the step runs. A float16 network gets loss scaling.
 
         Args:
-            micro_batch_size: Splits each replica's batch into equal parts of at most this size,
-                whose gradients are added. Each part has its own batch statistics.
+            micro_batch_size: Splits each replica's batch into nearly equal parts of at most this
+                size, whose gradients are added. Each part has its own batch statistics.
             recompute: Keep only the input of each `recomputed` block for the backward pass.
             synchronized_batch_norm: Take batch statistics over all replicas. Turns XLA off on
                 several hosts, and for Keras's own BatchNormalization.

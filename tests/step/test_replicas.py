@@ -54,6 +54,16 @@ def test_micro_batches_on_replicas_add_up_to_the_whole_batch(name, two_replicas)
     assert_same_step(take_step(make, two_replicas, micro_batch_size=1, recompute=True), alone(make))
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_unequal_micro_batches_add_up_to_the_whole_batch(jit_compile):
+    def five_images():
+        model, batch = det_advprop(frozen_statistics=True, targeted=False)
+        return model, tf.nest.map_structure(lambda x: tf.gather(x, [0, 1, 2, 3, 1]), batch)
+
+    found = take_step(five_images, micro_batch_size=2, jit_compile=jit_compile)
+    assert_same_step(found, take_step(five_images))
+
+
 def test_synchronized_micro_batches_work_with_several_attack_steps(two_replicas):
     """Part k then holds sample k of each replica."""
 

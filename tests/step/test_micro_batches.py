@@ -1,0 +1,37 @@
+import pytest
+import tensorflow as tf
+from hypothesis import given, strategies
+
+from keras_advrobust.step.micro_batches import part_sizes, sum_over_parts
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "largest", "expected"),
+    [
+        (17, 16, [9, 8]),
+        (7, 4, [4, 3]),
+        (10, 4, [4, 3, 3]),
+        (64, 24, [16] * 4),
+        (3, 16, [3]),
+        (3, None, [3]),
+    ],
+)
+def test_part_sizes(batch_size, largest, expected):
+    assert part_sizes(batch_size, largest) == expected
+
+
+@given(strategies.integers(1, 300), strategies.integers(1, 70))
+def test_parts_are_nearly_equal_and_never_needlessly_small(batch_size, largest):
+    sizes = part_sizes(batch_size, largest)
+    assert sum(sizes) == batch_size
+    assert max(sizes) <= min(largest, min(sizes) + 1)
+    assert min(sizes) >= min(batch_size, largest // 2)
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_each_row_is_in_one_part_of_a_static_size(unrolled):
+    def function(rows):
+        return tf.reduce_sum(tf.one_hot(rows, 13), 0) * rows.shape[0]
+
+    summed = tf.function(lambda x: sum_over_parts(function, x, 3, unrolled), autograph=False)
+    assert summed(tf.range(13)).numpy().tolist() == [3] * 9 + [2] * 4
