@@ -1,10 +1,12 @@
 """Parses gin configs. This is the only module that knows gin: classes take plain arguments."""
 
 import contextlib
+import copy
 import inspect
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,8 @@ SHIPPED = next(p for p in (_PACKAGE / "gin_configs", _PACKAGE.parent / "gin_conf
 # What may change when a run is resumed. The loop compares the data by content.
 _FREE_ON_RESUME = (
     *("EPOCHS", "STEPS", "DATA", "VAL_DATA", "IMAGES"),
-    *("MICRO_BATCH_SIZE", "RECOMPUTE", "PRECISION", "Execution.jit_compile"),
+    *("MICRO_BATCH_SIZE", "RECOMPUTE", "PRECISION", "MEMORY_FACTOR", "fit_to_memory.*"),
+    *("SYNC_BATCH_NORM", "BATCH_NORM_IMAGES", "Execution.*"),
     *("train.evaluations", "train.patience"),
 )
 # Each configurable, with the arguments that the code passes, which would overrule a config's value.
@@ -33,6 +36,7 @@ _NOT_SETTINGS: dict[Any, tuple[str, ...]] = {
     **detection.CONFIGURABLE,
     training.Execution: (),
     training.Optimization: (),
+    training.fit_to_memory: (),
     training.train: ("task", "run", "config"),
 }
 _PLAIN = {item.__name__: item for item in _NOT_SETTINGS}
@@ -97,6 +101,14 @@ def macro(name: str) -> Any:
     return gin.query_parameter(f"%{name}")
 
 
+def batch_size() -> Any:
+    """The value that `train` would get, if the config has one."""
+    try:
+        return copy.deepcopy(gin.query_parameter("train.batch_size"))  # which resolves a macro
+    except ValueError:
+        return None
+
+
 def detector_class(reason: str) -> Callable[..., Any]:
     """What builds the config's network from a class count. `reason` says why one is needed."""
     try:
@@ -110,7 +122,8 @@ def detector_class(reason: str) -> Callable[..., Any]:
 def differences(old: str, new: str) -> list[str]:
     """The names of the settings that keep two results of `parse` from sharing a run folder."""
     changed = _bindings(old).items() ^ _bindings(new).items()
-    return sorted({name for name, _ in changed}.difference(_FREE_ON_RESUME))
+    names = {name for name, _ in changed}
+    return sorted(n for n in names if not any(fnmatchcase(n, free) for free in _FREE_ON_RESUME))
 
 
 @contextlib.contextmanager

@@ -25,6 +25,10 @@ Logs = dict[str, tf.Tensor]
 LOST_GRADIENTS = "lost_attack_gradients"
 
 
+def wants_xla(jit_compile: bool | str) -> bool:
+    return fused.has_accelerator() if jit_compile == "auto" else bool(jit_compile)
+
+
 class TrainingStep(keras.Model):
     """Wraps a built network and trains it in place. A method defines `compute_gradients`.
 
@@ -82,7 +86,7 @@ class TrainingStep(keras.Model):
             if synchronized_batch_norm and hasattr(layer, "synchronized"):
                 layer.synchronized = True
         strategy = self.distribute_strategy
-        use_xla = fused.has_accelerator() if jit_compile == "auto" else bool(jit_compile)
+        use_xla = wants_xla(jit_compile)
         use_xla &= not isinstance(strategy, tf.distribute.TPUStrategy)  # which compiles by itself
         is_alone = strategy.num_replicas_in_sync == 1
         with strategy.scope():

@@ -66,7 +66,8 @@ def train(
         require_positive("EPOCHS", epochs)
         steps = math.ceil(epochs * task.training_size / batch_size)
     require_count("STEPS", steps)
-    execution, strategy = execution or Execution(), tf.distribute.get_strategy()
+    execution = (execution or Execution()).decided(task.predictor.network, batch_size)
+    strategy = tf.distribute.get_strategy()
 
     with _holding(run), precision(task.predictor.network, execution.precision):
         plan = plan_run(task.stages, run, steps, patience)
@@ -83,6 +84,7 @@ def train(
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
         if distributed.is_chief():
             run.create(config, task.predictor, plan._asdict())
+        execution.report(phases[-1].model, batch_size)
         with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
             trainer = Trainer(state, batches, batch_size, run, on_step)
             _run(trainer, evaluator, state, run, plan, evaluations, patience)
