@@ -38,3 +38,11 @@ demo: install
 
 demo-cap: install
 	$(call run_demo,demo_cap,data/phantoms,/index.csv)
+
+# TensorFlow's TPU build fills the same folder as the plain one, so it cannot be an extra.
+.PHONY: install-tpu
+install-tpu: install
+	$(BIN)/pip install 'tensorflow-tpu==2.20.0' 'libtpu~=0.0.14' \
+		--find-links https://storage.googleapis.com/libtpu-tf-releases/index.html
+	$(BIN)/pip uninstall --yes tensorflow
+	$(BIN)/pip install --force-reinstall --no-deps 'tensorflow-tpu==2.20.0'

@@ -37,8 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _, *positional = values([name, *rest])
         if len(positional) != getattr(command, "POSITIONAL_ARGUMENTS", 0):
             raise flags.Error(f"Wrong arguments {positional}. Flags take the form --name=value")
-        choice = (values.strategy, values.tpu) if "strategy" in values else ()
-        with _on_strategy(prepare_process(*choice)):
+        with _on_strategy(_prepare(command, values)):
             command.run(values, *positional)
     except flags.Error as error:
         return _fail(f"{str(error).rstrip('.')}. See --help.")
@@ -50,6 +49,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.info("Interrupted.")
         return 128 + getattr(error, "signal", signal.SIGINT)
     return 0
+
+
+def _prepare(command: Any, values: flags.FlagValues) -> Any:
+    if "strategy" not in values:
+        return prepare_process(uses_gpu=getattr(command, "USES_GPU", True))
+    batch_size = getattr(command, "batch_size", lambda _: None)
+    return prepare_process(values.strategy, values.tpu, lambda: batch_size(values))
 
 
 @contextlib.contextmanager

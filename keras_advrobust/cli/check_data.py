@@ -13,6 +13,7 @@ from keras_advrobust.files import atomic_path, write_json
 from keras_advrobust.settings import height_and_width
 from keras_advrobust.terminal import log
 
+USES_GPU = False
 _DEFAULT_CONFIG = "finetune_vanilla.gin"
 
 

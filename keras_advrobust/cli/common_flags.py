@@ -45,7 +45,7 @@ def define_path(
 def define_strategy(values: flags.FlagValues) -> None:
     """A command with these flags runs in the scope of the strategy that they name."""
     names = ["auto", "one_device", "mirrored", "multi_worker_mirrored", "tpu"]
-    text = "auto takes every local GPU, and every worker in TF_CONFIG."
+    text = "auto takes every worker in TF_CONFIG, or all local GPUs that can share the batch."
     flags.DEFINE_enum("strategy", "auto", names, text, values)
     flags.DEFINE_string("tpu", "local", "The TPU's name or address, with --strategy=tpu.", values)
 

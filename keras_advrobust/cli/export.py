@@ -6,6 +6,8 @@ from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.process import muted
 from keras_advrobust.terminal import log
 
+USES_GPU = False
+
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_model(values)

@@ -5,6 +5,8 @@ from absl import flags
 from keras_advrobust.cli import common_flags
 from keras_advrobust.terminal import log
 
+USES_GPU = False
+
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_config(values)

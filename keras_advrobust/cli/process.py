@@ -7,7 +7,7 @@ import logging
 import os
 import platform
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_advrobust.terminal import log
@@ -15,23 +15,44 @@ from keras_advrobust.terminal import log
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def prepare_process(strategy: str = "one_device", tpu: str = "local") -> Any:
-    """Starts TensorFlow, and returns the strategy of that name."""
+def prepare_process(
+    strategy: str = "one_device",
+    tpu: str = "local",
+    batch_size: Callable[[], Any] = lambda: None,
+    uses_gpu: bool = True,
+) -> Any:
+    """Starts TensorFlow, and returns the strategy that `make_strategy` makes of the arguments."""
     is_quiet = _configure()
     if strategy in ("auto", "multi_worker_mirrored") and os.environ.get("TF_CONFIG"):
         log.info("Waiting for every worker in TF_CONFIG to start.")
     with muted() if is_quiet else contextlib.nullcontext():
         import tensorflow as tf
 
+        from keras_advrobust.distributed import cards
         from keras_advrobust.distributed.strategies import make_strategy
 
-        chosen = make_strategy(strategy, tpu)
+        if not uses_gpu:
+            with contextlib.suppress(RuntimeError):  # the calling program has started TensorFlow
+                tf.config.set_visible_devices([], "GPU")
+        available = len(tf.config.get_visible_devices("GPU"))
+        chosen = make_strategy(strategy, tpu, batch_size)
+        cure = cards.cure_for_unused_gpu() if uses_gpu and strategy != "tpu" else None
         if chosen.num_replicas_in_sync > 1:  # a cluster's own handler would swallow it
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if is_quiet:
             tf.function(tf.square, jit_compile=True)(tf.ones(1))
             for name in "tensorflow", "absl", "huggingface_hub":
                 logging.getLogger(name).setLevel(logging.ERROR)
+    if cure:
+        log.warning(
+            f"This machine has an NVIDIA GPU that TensorFlow cannot use, so this runs on the CPU. "
+            f"{cure} To use the CPU without this warning, set CUDA_VISIBLE_DEVICES=-1."
+        )
+    if strategy == "auto" and (used := len(tf.config.get_visible_devices("GPU"))) < available:
+        log.warning(
+            f"Using {used} of the {available} GPUs. "
+            f"To use all, make BATCH_SIZE a multiple of {available}."
+        )
     return chosen
 
 
@@ -39,6 +60,7 @@ def _configure() -> bool:
     """Returns whether TensorFlow has yet to start, and should do so quietly."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")  # where there are such
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it reserves each whole card
     gc.set_threshold(100_000)  # tracing makes millions of objects that all stay alive
     if platform.libc_ver()[0] == "glibc":
         # Handing freed tensors back to the system costs a page fault for each page of the next.

@@ -1,6 +1,7 @@
 """Trains a model into a run folder. The same command, run again, resumes it."""
 
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -17,6 +18,14 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "The run folder. Default: runs/<config name>."
     common_flags.define_path(values, "model_dir", text, bucket=True)
     common_flags.define_strategy(values)
+
+
+def batch_size(values: flags.FlagValues) -> Any:
+    """For the choice of GPUs, which comes before `run`."""
+    from keras_advrobust.cli import config
+
+    config.parse(values.gin_file, values.gin_params)
+    return config.batch_size()
 
 
 def run(values: flags.FlagValues) -> None:
