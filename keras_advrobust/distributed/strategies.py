@@ -51,6 +51,7 @@ def make_strategy(
     except (ValueError, ImportError, tf.errors.OpError) as error:
         reason = getattr(error, "message", str(error)).strip().splitlines()[0]
         if name == "tpu":
+            reason = reason.partition(" used by ")[0]  # a long list of the node's attributes
             reason = f"{reason.rstrip('. ')}. {_TPU_BUILD}"
         raise UserError(f"--strategy={name} cannot start: {reason}") from error
 

@@ -86,12 +86,12 @@ class Execution:
         cures = ["set SYNC_BATCH_NORM=True"] if replicas > 1 and not is_shared else []
         if len(parts) > 1:
             cures += [
-                "use more GPUs",
-                "make room for a larger MICRO_BATCH_SIZE with PRECISION='bfloat16' or RECOMPUTE",
+                "train on more devices",
+                "raise MICRO_BATCH_SIZE, for which RECOMPUTE and PRECISION='bfloat16' make room",
             ]
         log.warning(
-            f"{fact}, but the recipe calls for {wanted} (BATCH_NORM_IMAGES), so the results may "
-            f"fall short of its own. For more, {', or '.join(cures)}."
+            f"{fact}, but the recipe calls for {wanted} (BATCH_NORM_IMAGES), so accuracy may "
+            f"suffer. For more, {', or '.join(cures)}."
         )
 
     def _parts(self, batch_size: int) -> list[int]:
