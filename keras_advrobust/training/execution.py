@@ -42,13 +42,14 @@ class Execution:
         """Settles whether to synchronise, for a global batch on the strategy in scope."""
         if self.synchronized_batch_norm != "auto":
             return self
-        parts, replicas = self._parts(batch_size), tf.distribute.get_strategy().num_replicas_in_sync
+        strategy, parts = tf.distribute.get_strategy(), self._parts(batch_size)
         is_short = min(parts) < self.batch_norm_images
-        helps = replicas > 1 and is_short and _uses_batch_statistics(network)
-        # Outside XLA's shared trace, each synchronised micro-batch would add a graph of its own.
-        synchronizes = helps and (
-            len(parts) == 1 or (wants_xla(self.jit_compile) and can_synchronize(network))
-        )
+        if not (strategy.num_replicas_in_sync > 1 and is_short and _uses_batch_statistics(network)):
+            synchronizes = False
+        elif wants_xla(self.jit_compile) and not isinstance(strategy, tf.distribute.TPUStrategy):
+            synchronizes = can_synchronize(network)  # losing XLA costs too much time and memory
+        else:
+            synchronizes = len(parts) == 1  # each further one would add a graph of its own
         return dataclasses.replace(self, synchronized_batch_norm=synchronizes)
 
     def compile(self, model: TrainingStep, optimizer: keras.Optimizer) -> None:

@@ -53,6 +53,7 @@ def test_few_images_on_each_replica_make_the_run_of_one_device(two_replicas, tmp
         (64, {"batch_norm_images": 64}, "from 64 images, synchronised", False),
         (2, {"synchronized_batch_norm": False}, "from 1 image, but the recipe calls for 2", True),
         (64, {"batch_norm_images": 64, "micro_batch_size": 4}, "set SYNC_BATCH_NORM=True", True),
+        (2, {"jit_compile": True}, "set SYNC_BATCH_NORM=True", True),
         (2, {"frozen_statistics": True}, "takes 1 image a step.", False),
     ],
 )
