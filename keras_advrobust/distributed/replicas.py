@@ -39,6 +39,44 @@ def linked(link: Link | None) -> Iterator[None]:
         _link.reset(token)
 
 
+_Exchange = Callable[[tf.Tensor], tf.Tensor]
+_exchange: contextvars.ContextVar[_Exchange | None] = contextvars.ContextVar("sum", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[tf.Tensor]]:
+    """Yields a list that gets the result of each exchange, for `replaying`."""
+    results: list[tf.Tensor] = []
+    exchange = _exchange.get() or _all_reduce
+
+    def record(tensor: tf.Tensor) -> tf.Tensor:
+        results.append(exchange(tensor))
+        return results[-1]
+
+    with _exchanging(record):
+        yield results
+
+
+def replaying(results: list[tf.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """For a second run on the same values, in which only the gradients need an exchange."""
+    remaining = iter(results)
+
+    @tf.custom_gradient
+    def known_sum(_: tf.Tensor, result: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        return tf.identity(result), lambda upstream: (_all_reduce(upstream), None)
+
+    return _exchanging(lambda tensor: known_sum(tensor, next(remaining)))
+
+
+@contextlib.contextmanager
+def _exchanging(exchange: _Exchange) -> Iterator[None]:
+    token = _exchange.set(exchange)
+    try:
+        yield
+    finally:
+        _exchange.reset(token)
+
+
 def replica_id() -> tf.Tensor:
     link = _link.get()
     return link.replica_id if link else tf.distribute.get_replica_context().replica_id_in_sync_group
@@ -63,7 +101,8 @@ def total(tensors: Nest) -> Nest:
         return tensors
     parts = [tf.convert_to_tensor(tensor) for tensor in tf.nest.flatten(tensors)]
     joined = tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
-    pieces = tf.split(_all_reduce(joined), [tf.size(part) for part in parts])
+    summed = (_exchange.get() or _all_reduce)(joined)
+    pieces = tf.split(summed, [tf.size(part) for part in parts])
     shaped = [tf.reshape(x, tf.shape(part)) for x, part in zip(pieces, parts, strict=True)]
     return tf.nest.pack_sequence_as(tensors, shaped)
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_advrobust.distributed import replicas
 from keras_advrobust.layers import stateless
 from keras_advrobust.layers.ordering import after
 from keras_advrobust.layers.split_batch_norm import with_all_branches
@@ -28,8 +29,8 @@ def recomputing(enabled: bool = True) -> Iterator[None]:
 def recomputed(block: keras.Layer, *inputs: Any, **options: Any) -> Any:
     """Returns `block(*inputs, **options)`. `inputs` and the result are nests of float tensors.
 
-    The second run sees the mode flag, the seeds and the weights of the first, and changes no
-    statistics.
+    The second run sees the mode flag, the seeds, the weights and the sums over replicas of the
+    first, and changes no statistics.
     """
     if not _enabled.get():
         return block(*inputs, **options)
@@ -44,15 +45,20 @@ def recomputed(block: keras.Layer, *inputs: Any, **options: Any) -> Any:
 
     @tf.custom_gradient
     def forward(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable]:
+        def run_again(sources: list[tf.Tensor]) -> Any:
+            with replicas.replaying(sums):
+                return run(sources)[0]
+
         def backward(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
             sources = [*tensors[: len(variables)], *after(upstream, tensors[len(variables) :])]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch([source for source in sources if source.dtype.is_floating])
-                outputs = tf.nest.flatten(scopes.run(run, sources)[0])
+                outputs = tf.nest.flatten(scopes.run(run_again, sources))
             return tape.gradient(outputs, sources, list(upstream))
 
         # Without the stop, an active tape would record, and so keep, every activation.
-        result, changed = run([tf.stop_gradient(tensor) for tensor in tensors])
+        with replicas.recording() as sums:
+            result, changed = run([tf.stop_gradient(tensor) for tensor in tensors])
         results.append(result)
         updates.update(changed)
         return tf.nest.flatten(result), backward

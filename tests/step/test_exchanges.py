@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from keras_advrobust.classification import CleanTraining
+from keras_advrobust.layers import recomputed
 from keras_advrobust.layers.split_batch_norm import moving_statistics
 from keras_advrobust.step import replica_xla
 from tests.classification.small_training import flat, relative_error
@@ -39,6 +40,11 @@ def exchanges(graph):
     return sum(operation.type == "CollectiveReduceV2" for operation in graph.get_operations())
 
 
+def recomputed_call(detector, images, training=None):
+    outputs = recomputed(detector.layers_, images, training=training)
+    return {"class_logits": outputs[..., :3], "box_codes": outputs[..., 3:]}
+
+
 def traced_step(strategy, make=det_advprop, **execution):
     with strategy.scope():
         model, batch = make()
@@ -53,6 +59,25 @@ def test_a_layer_makes_one_exchange_in_each_pass(two_replicas):
     _, without = traced_step(two_replicas, frozen, synchronized_batch_norm=True)
     _, graph = traced_step(two_replicas, synchronized_batch_norm=True)
     assert exchanges(graph) - exchanges(without) == 2 * 9
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_recomputation_adds_no_exchange(jit_compile, two_replicas, uncompiled, smooth):
+    def make():
+        model, batch = det_advprop()
+        model.network.call = functools.partial(recomputed_call, model.network)
+        return model, batch
+
+    def count(recompute):
+        model, graph = traced_step(two_replicas, make, recompute=recompute, **execution)
+        traces = model._replica_xla._traces.values() if jit_compile else []
+        return exchanges(graph) + sum(exchanges(trace.graph) for trace in traces)
+
+    execution = {"synchronized_batch_norm": True, "jit_compile": jit_compile}
+    assert count(recompute=True) == count(recompute=False)
+    found, _ = take_step(make, two_replicas, recompute=True, **execution)
+    expected, _ = take_step(det_advprop)
+    assert relative_error(gradients_of(found), gradients_of(expected)) < 1e-4
 
 
 def test_one_trace_serves_every_replica_and_micro_batch(two_replicas, uncompiled):
