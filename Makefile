@@ -6,7 +6,7 @@ ADVROBUST_SHARED ?= ../shared
 PHOTOGRAPHS ?= $(ADVROBUST_SHARED)/data/detection/coco_val2017
 SLICES ?= $(ADVROBUST_SHARED)/data/ct/sars_cov2/split_by_slice.csv
 
-.PHONY: install test test-slow lint demo demo-cap
+.PHONY: install install-tpu test test-slow lint gpu-kit demo demo-cap
 
 install: .venv/installed-$(EXTRAS)
 
@@ -47,7 +47,6 @@ demo-cap: install
 	$(call run_demo,demo_cap,data/phantoms,/index.csv)
 
 # TensorFlow's TPU build fills the same folder as the plain one, so it cannot be an extra.
-.PHONY: install-tpu
 install-tpu: install
 	$(BIN)/pip install 'tensorflow-tpu==2.20.0' 'libtpu~=0.0.14' \
 		--find-links https://storage.googleapis.com/libtpu-tf-releases/index.html

@@ -43,16 +43,21 @@ class Case:
         return Settings(self.model, source, self.batch, self.classes, self.size, execution)
 
 
-def _cases(precision: str, d0_batch: int) -> list[Case]:
+def _cases(precision: str, d0_batch: int, d4_batch: int) -> list[Case]:
+    methods = "vanilla", "det_advprop"
     return [
-        *(Case(name, "d0", d0_batch, precision) for name in ("vanilla", "det_advprop")),
-        *(Case(name, "d4", 4, precision, recompute=True) for name in ("vanilla", "det_advprop")),
+        *(Case(name, "d0", d0_batch, precision) for name in methods),
+        *(Case(name, "d4", d4_batch, precision, recompute=True) for name in methods),
         Case("finetune", "d0", 4, precision, classes=3),
         *(Case("cap", model, 128, precision) for model in ("deit", "visformer")),
     ]
 
 
-CASES = [*_cases("float32", 32), *_cases("bfloat16", 64), Case("det_advprop", "d4", 8, "bfloat16")]
+CASES = [
+    *_cases("float32", 32, 4),
+    *_cases("bfloat16", 64, 8),
+    Case("det_advprop", "d4", 8, "bfloat16"),
+]
 # Small enough for a CPU. An untrained Visformer cannot be checked: under CAP's attack, a rounding
 # error in its input moves its loss by 1%.
 CHECKS = [
