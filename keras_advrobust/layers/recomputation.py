@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_advrobust.distributed import replicas
 from keras_advrobust.layers import stateless
-from keras_advrobust.layers.ordering import after
+from keras_advrobust.layers.ordering import after, is_in_xla
 from keras_advrobust.layers.split_batch_norm import with_all_branches
 
 _enabled = contextvars.ContextVar("recomputing", default=False)
@@ -54,7 +54,13 @@ def recomputed(block: keras.Layer, *inputs: Any, **options: Any) -> Any:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch([source for source in sources if source.dtype.is_floating])
                 outputs = tf.nest.flatten(scopes.run(run_again, sources))
-            return tape.gradient(outputs, sources, list(upstream))
+            gradients = tape.gradient(outputs, sources, list(upstream))
+            to_weights, to_inputs = gradients[: len(variables)], gradients[len(variables) :]
+            # XLA would put off the weights' gradients, and keep every block's activations for them.
+            # It drops those that an attack does not use, which a plain graph would have to compute.
+            if is_in_xla():
+                to_inputs = after(to_weights, to_inputs)
+            return [*to_weights, *to_inputs]
 
         # Without the stop, an active tape would record, and so keep, every activation.
         with replicas.recording() as sums:

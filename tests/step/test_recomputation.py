@@ -1,11 +1,13 @@
 import functools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from keras_advrobust.detection import DetAdvProp, MaxMaxAttack, max_max_attack
 from keras_advrobust.layers import draws
+from keras_advrobust.layers.recomputation import recomputed, recomputing
 from keras_advrobust.layers.split_batch_norm import moving_statistics
 from tests.classification.small_training import flat, relative_error, small_deit
 from tests.detection.small_training import SIZE, make_batch
@@ -64,3 +66,24 @@ def test_xla_keeps_the_second_run_apart_and_gets_the_same_gradients(smooth):
     assert relative_error(gradients_of(model), gradients_of(plain)) < 1e-4
     step = tf.function(model.train_step, jit_compile=True, autograph=False)
     assert "opt-barrier" in step.experimental_get_compiler_ir(make()[1])("hlo")
+
+
+@pytest.mark.parametrize("use_xla", [True, False])
+def test_only_in_xla_an_input_gradient_waits_for_the_weights_gradients(use_xla):
+    """XLA would keep the activations for them. A plain graph would compute them in an attack."""
+    block = keras.layers.Dense(3, use_bias=False)
+    block.build((2, 5))
+
+    @tf.function(jit_compile=use_xla, autograph=False)
+    def input_gradient(x):
+        with recomputing(), tf.GradientTape() as tape:
+            tape.watch(x)
+            y = recomputed(block, x)
+        return tape.gradient(y, x)
+
+    graph = input_gradient.get_concrete_function(tf.ones([2, 5])).graph
+    needed, waiting = set(), [graph.outputs[0].op]
+    while waiting:
+        needed.add(op := waiting.pop())
+        waiting += {*(x.op for x in op.inputs), *op.control_inputs} - needed
+    assert any(op.type == "MatMul" and op.outputs[0].shape == (5, 3) for op in needed) == use_xla
