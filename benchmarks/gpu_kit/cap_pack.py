@@ -51,10 +51,13 @@ class Experiment:
         phases = list(_phases(self.task, self.plan, given.optimization, given.batch_size))
         self.state = TrainingState(phases, given.average_decay, given.execution)
 
-    def score(self, batch: tuple[tf.Tensor, tf.Tensor, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """The averaged weights' logits on (images, labels, draws in [0, 1) for PGD's start)."""
-        (images, labels, draws), predictor = batch, self.task.predictor
-        radius = tf.fill([images.shape[0], 1, 1, 1], predictor.epsilon * LEVEL)
+    def score(self, batch: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
+        """The averaged weights' logits.
+
+        The batch is images, labels, draws in [0, 1) for PGD's start, and its share of the budget.
+        """
+        (images, labels, draws, share), predictor = batch, self.task.predictor
+        radius = tf.fill([images.shape[0], 1, 1, 1], share * predictor.epsilon * LEVEL)
         random = types.SimpleNamespace(random=lambda *_: draws)
         with self.state.average.swapped_in():
             found = predictor.pgd.perturb(Batch(images, labels, labels, radius), random, None)
@@ -72,7 +75,7 @@ def write_method(pack: Path, method: str, data: Path, params: Sequence[str]) -> 
         for number, (_, model, *_) in enumerate(run.state.phases)
     }
     images, labels = batch[0], tf.argmax(batch[1]["labels"], 1, tf.int32)
-    scored = images, labels, images  # any values in [0, 1) will do as draws
+    scored = images, labels, images, tf.constant(arrays.CHECKED_SHARE)  # any draws will do
     with without_tf32():
         score = lowering.write(folder / "score", run.score, scored)
 

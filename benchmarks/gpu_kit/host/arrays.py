@@ -11,6 +11,9 @@ import numpy as np
 Arrays = dict[str, Any]
 """NumPy or JAX arrays, by name."""
 
+CHECKED_SHARE = np.float32(0.01)
+"""Of PGD's budget, in a check. With all of it, rounding decides its path on an undefended model."""
+
 _SAMPLE_SIZE = 256  # of each array
 
 

@@ -49,7 +49,8 @@ class Data:
     def scoring_batch(self, rows: np.ndarray) -> Arrays:
         images = _gather(self._slices, rows, np.zeros((len(rows), 2), bool))
         draws = jax.random.uniform(jax.random.key(rows[0]), images.shape, jnp.float32)
-        return {"batch_0": images, "batch_1": jnp.asarray(self.labels[rows]), "batch_2": draws}
+        labels, share = jnp.asarray(self.labels[rows]), jnp.float32(1)
+        return {"batch_0": images, "batch_1": labels, "batch_2": draws, "batch_3": share}
 
 
 @jax.jit
@@ -79,7 +80,8 @@ class Run:
         images = {"images": arrays.sample(batch, ["batch_0"])}
         arrays.compare(f"{self.method}, input", images, np.load(self._pack / "first_batch.npz"))
         labels = jnp.asarray(self.data.labels[self.data.order[0]])
-        scored = batch | {"batch_1": labels, "batch_2": batch["batch_0"]}
+        share = jnp.asarray(arrays.CHECKED_SHARE)
+        scored = batch | {"batch_1": labels, "batch_2": batch["batch_0"], "batch_3": share}
         for name, program in zip(self._names, [*self.stages, self.scorer], strict=True):
             state = jax.tree.map(jnp.array, start) | (scored if name == "score" else batch)
             seen = arrays.observations(program(state), start, state)
