@@ -123,16 +123,22 @@ def main(pack: Path) -> None:
             merged[figures.pop("case")][figures.pop("side")] |= figures
         return merged
 
+    def write_results() -> Results:
+        merged = results()
+        (options.output / "timing.json").write_text(json.dumps(merged, indent=1))
+        return merged
+
     def on_report(figures: Figures) -> None:
         with journal.open("a") as file:
             print(json.dumps(figures), file=file)
-        (options.output / "timing.json").write_text(json.dumps(results(), indent=1))
+        write_results()
 
     jobs = jobs_left(folders, results(), work, options)
     Pool(pack, work, on_report).run(jobs, options.workers, options.seconds)
-    (options.output / "timing.json").write_text(json.dumps(results(), indent=1))
-    (options.output / "timing.md").write_text(table(folders, results()))
-    print(table(folders, results()))
-    if left := jobs_left(folders, results(), work, options):
+    final = write_results()
+    text = table(folders, final)
+    (options.output / "timing.md").write_text(text)
+    print(text)
+    if left := jobs_left(folders, final, work, options):
         sys.exit(f"Not finished: {', '.join(left)}. The same command goes on with them.")
     return None
