@@ -18,6 +18,8 @@ DETERMINISTIC = (
     "contrast",
     "pixelate",
     "jpeg_compression",
+    "gaussian_blur",
+    "saturate",
 )
 
 

@@ -23,7 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "A further test set, scored clean and attacked. Repeat it for more."
     common_flags.define_path(values, "shifted", text, bucket=True, repeats=True)
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
-    text = "all, or some of the 15 common corruptions, such as gaussian_noise,fog."
+    text = "all (the 15 common corruptions), validation (4 more, to tune on), or names: fog,snow."
     flags.DEFINE_list("corruptions", [], text, values)
     _define_numbers(values, "severities", int, "Some of 1,2,3,4,5. Default: all five.")
     text = (

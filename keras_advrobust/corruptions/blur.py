@@ -6,6 +6,7 @@ import numpy as np
 from keras_advrobust.corruptions.pixels import (
     TRUNCATE,
     enlarge,
+    smoothed,
     streak,
     truncated,
     visible_when_zoomed,
@@ -30,11 +31,11 @@ def glass_blur(
     image: np.ndarray, random: np.random.Generator, sigma: float, reach: int, passes: int
 ) -> np.ndarray:
     height, width = image.shape[:2]
-    pixels = _gaussian_blur(image, sigma).reshape(height * width, -1)
+    pixels = gaussian_blur(image, random, sigma).reshape(height * width, -1)
     sources = _scatter(height, width, reach, random)
     for _ in range(passes - 1):
         sources = sources.take(_scatter(height, width, reach, random))
-    return _gaussian_blur(pixels.take(sources, axis=0).reshape(image.shape), sigma)
+    return gaussian_blur(pixels.take(sources, axis=0).reshape(image.shape), random, sigma)
 
 
 def motion_blur(
@@ -53,11 +54,8 @@ def zoom_blur(image: np.ndarray, _: np.random.Generator, step: float, zooms: int
     return (total // (zooms + 2)).astype(np.uint8)
 
 
-def _gaussian_blur(image: np.ndarray, sigma: float) -> np.ndarray:
-    kernel = cv2.getGaussianKernel(2 * round(4 * sigma) + 1, sigma, cv2.CV_32F)
-    return truncated(
-        cv2.sepFilter2D(image, cv2.CV_32F, kernel, kernel, borderType=cv2.BORDER_REPLICATE)
-    )
+def gaussian_blur(image: np.ndarray, _: np.random.Generator, sigma: float) -> np.ndarray:
+    return truncated(smoothed(image, sigma))
 
 
 def _scatter(height: int, width: int, reach: int, random: np.random.Generator) -> np.ndarray:

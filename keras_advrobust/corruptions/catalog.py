@@ -10,7 +10,9 @@ from keras_advrobust.corruptions.frost import find_photographs, frost
 from keras_advrobust.errors import UserError, did_you_mean
 
 # A function takes uint8 [H, W] or [H, W, 3], a generator, and one value from each list.
-_CORRUPTIONS: dict[str, tuple[Callable[..., np.ndarray], dict[str, list[Any]]]] = {
+_Table = dict[str, tuple[Callable[..., np.ndarray], dict[str, list[Any]]]]
+
+_TEST: _Table = {
     "gaussian_noise": (noise.gaussian_noise, {"deviation": [0.08, 0.12, 0.18, 0.26, 0.38]}),
     "shot_noise": (noise.shot_noise, {"photons": [60, 25, 12, 5, 3]}),
     "impulse_noise": (noise.impulse_noise, {"share": [0.03, 0.06, 0.09, 0.17, 0.27]}),
@@ -49,8 +51,28 @@ _CORRUPTIONS: dict[str, tuple[Callable[..., np.ndarray], dict[str, list[Any]]]] 
     "pixelate": (digital.pixelate, {"factor": [0.6, 0.5, 0.4, 0.3, 0.25]}),
     "jpeg_compression": (digital.jpeg_compression, {"quality": [25, 18, 15, 10, 7]}),
 }
+_VALIDATION: _Table = {
+    "speckle_noise": (noise.speckle_noise, {"deviation": [0.15, 0.2, 0.35, 0.45, 0.6]}),
+    "gaussian_blur": (blur.gaussian_blur, {"sigma": [1, 2, 3, 4, 6]}),
+    "spatter": (
+        weather.spatter,
+        {
+            "mean": [0.65, 0.65, 0.65, 0.65, 0.67],
+            "deviation": [0.3, 0.3, 0.3, 0.3, 0.4],
+            "drop_size": [4, 3, 2, 1, 1],
+            "threshold": [0.69, 0.68, 0.68, 0.65, 0.65],
+            "strength": [0.6, 0.6, 0.5, 1.5, 1.5],
+            "is_mud": [False, False, False, True, True],
+        },
+    ),
+    "saturate": (digital.saturate, {"factor": [0.3, 0.1, 2, 5, 20], "lift": [0, 0, 0, 0.1, 0.2]}),
+}
+_CORRUPTIONS = _TEST | _VALIDATION
 
-NAMES = tuple(_CORRUPTIONS)
+NAMES = tuple(_TEST)
+"""The benchmark's 15, over which mPC is taken."""
+VALIDATION_NAMES = tuple(_VALIDATION)
+"""Four more, on which to choose settings, so that the 15 stay unseen."""
 SEVERITIES = (1, 2, 3, 4, 5)
 
 
@@ -87,6 +109,6 @@ def require(names: Iterable[str]) -> None:
 
 
 def _require_known(name: str) -> None:
-    if name not in NAMES:
-        cure = did_you_mean(name, NAMES) or f" Choose from {', '.join(NAMES)}."
+    if name not in _CORRUPTIONS:
+        cure = did_you_mean(name, list(_CORRUPTIONS)) or f" Choose from {', '.join(_CORRUPTIONS)}."
         raise UserError(f"There is no corruption named {name!r}.{cure}")

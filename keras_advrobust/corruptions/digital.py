@@ -30,6 +30,15 @@ def contrast(image: np.ndarray, _: np.random.Generator, factor: float) -> np.nda
     return cv2.LUT(image, table.astype(np.uint8))
 
 
+def saturate(image: np.ndarray, _: np.random.Generator, factor: float, lift: float) -> np.ndarray:
+    """Scales S in HSV, and adds `lift` to it. A grey image has none to change."""
+    if image.ndim == 2:
+        return image.copy()
+    hsv = cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2HSV)
+    hsv[..., 1] = np.minimum(factor * hsv[..., 1] + lift, 1)
+    return truncated(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
+
+
 def elastic_transform(
     image: np.ndarray, random: np.random.Generator, strength: float
 ) -> np.ndarray:

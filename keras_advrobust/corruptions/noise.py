@@ -4,6 +4,7 @@ import functools
 import statistics
 
 import numpy as np
+import scipy.special
 
 _DRAWS = 1 << 16
 _SHOT_BITS = 12  # keeps a table for all 256 levels within the CPU's cache
@@ -30,6 +31,12 @@ def impulse_noise(image: np.ndarray, random: np.random.Generator, share: float) 
     return image * kept + white * np.uint8(255)
 
 
+def speckle_noise(image: np.ndarray, random: np.random.Generator, deviation: float) -> np.ndarray:
+    """Gaussian noise in proportion to each value."""
+    gains = _normal_quantiles().take(_uniform_uint16(image, random)) * deviation + 1
+    return (gains * image).clip(0, 255).astype(np.uint8)
+
+
 def _uniform_uint16(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
     words = random.bit_generator.random_raw(image.size // 4 + 1)
     return words.view(np.uint16)[: image.size].reshape(image.shape)
@@ -46,6 +53,12 @@ def _gaussian_quantiles(deviation: float) -> np.ndarray:
     normal = statistics.NormalDist(sigma=255 * deviation)
     cumulative = np.array([normal.cdf(level + 1) for level in range(-255, 255)])
     return (_quantiles(cumulative, _DRAWS) - 255).astype(np.int16)
+
+
+@functools.cache
+def _normal_quantiles() -> np.ndarray:
+    """float32 [_DRAWS], of the standard normal distribution."""
+    return scipy.special.ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS).astype(np.float32)
 
 
 @functools.cache

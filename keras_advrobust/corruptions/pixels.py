@@ -34,6 +34,12 @@ def enlarge(image: np.ndarray, factor: float, shape: tuple[int, ...]) -> np.ndar
     )
 
 
+def smoothed(image: np.ndarray, sigma: float) -> np.ndarray:
+    """A Gaussian blur that repeats the edges. Returns float32."""
+    kernel = cv2.getGaussianKernel(2 * round(4 * sigma) + 1, sigma, cv2.CV_32F)
+    return cv2.sepFilter2D(image, cv2.CV_32F, kernel, kernel, borderType=cv2.BORDER_REPLICATE)
+
+
 def streak(image: np.ndarray, taps: int, sigma: float, degrees: float) -> np.ndarray:
     """Blurs along a one-sided line with Gaussian weights, repeating the edges. Returns float32."""
     distances = np.arange(taps)

@@ -1,4 +1,4 @@
-"""Snow and fog."""
+"""Snow, fog, and spatter on the lens."""
 
 import math
 
@@ -9,6 +9,7 @@ from keras_advrobust.corruptions.pixels import (
     TRUNCATE,
     enlarge,
     in_each_channel,
+    smoothed,
     streak,
     truncated,
     visible_when_zoomed,
@@ -16,6 +17,8 @@ from keras_advrobust.corruptions.pixels import (
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _WHOLE_MAP_LEVELS = 8
+_WATER, _MUD = np.array([175, 238, 238]), np.array([63, 42, 20])
+_EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])
 
 
 def snow(
@@ -42,6 +45,39 @@ def fog(image: np.ndarray, random: np.random.Generator, density: float, decay: f
     height, width = image.shape[:2]
     veil = in_each_channel(_plasma(height, width, decay, random), image)
     return cv2.addWeighted(image, gain, veil, 255 * density * gain, TRUNCATE, dtype=cv2.CV_8U)
+
+
+def spatter(
+    image: np.ndarray,
+    random: np.random.Generator,
+    mean: float,
+    deviation: float,
+    drop_size: float,
+    threshold: float,
+    strength: float,
+    is_mud: bool,
+) -> np.ndarray:
+    """Drops lie where blurred noise passes `threshold`. Water adds light, and mud covers."""
+    depth = smoothed(
+        mean + deviation * random.standard_normal(image.shape[:2], np.float32), drop_size
+    )
+    depth[depth < threshold] = 0
+    color = _MUD if is_mud else _WATER
+    color = (color if image.ndim == 3 else color @ _LUMA).astype(np.float32)
+    if is_mud:
+        cover = smoothed((depth > 0).astype(np.float32), strength)
+        cover = in_each_channel(cover * (cover >= 0.8), image)
+        return truncated(image + cover * (color - image))
+    return truncated(image + in_each_channel(strength * _glints(depth), image) * color)
+
+
+def _glints(depth: np.ndarray) -> np.ndarray:
+    """float32 in [0, 1]: the drops, shaded by an embossed map of the distance to their edges."""
+    drops = truncated(255 * depth)
+    distance = cv2.distanceTransform(255 - cv2.Canny(drops, 50, 150), cv2.DIST_L2, 5)
+    relief = cv2.equalizeHist(cv2.blur(np.minimum(distance, 20), (3, 3)).astype(np.uint8))
+    shaded = drops * cv2.blur(cv2.filter2D(relief, cv2.CV_8U, _EMBOSS), (3, 3)).astype(np.float32)
+    return shaded / max(shaded.max(), 1)
 
 
 def _whiten(image: np.ndarray, share: float) -> np.ndarray:

@@ -11,6 +11,7 @@ from keras_advrobust.exam import Cell, Conventions
 from keras_advrobust.interfaces import Predictor
 
 _CURVE = (0.25, 0.5, 2)  # the default further budgets, as multiples of epsilon
+_GROUPS = {"all": corruptions.NAMES, "validation": corruptions.VALIDATION_NAMES}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Request:
 
     Attributes:
         shifted: Further test sets, scored clean and under `attacks`.
-        corruptions: Names in `corruptions.NAMES`, or "all".
+        corruptions: Their names, "all" for the benchmark's 15, or "validation" for its other 4.
         attacks: None takes the task's default.
         epsilon: The attacks' budget in 8-bit levels. None takes the task's default.
         budgets: Further budgets for every attack.
@@ -125,7 +126,7 @@ def _corrupted(request: Request) -> list[Cell]:
     names = _listed(request.corruptions)
     if request.severities and not names:
         raise UserError("--severities needs a corruption. Add --corruptions=all, for instance.")
-    chosen = corruptions.NAMES if names == ["all"] else names
+    chosen = [name for word in names for name in _GROUPS.get(word, [word])]
     corruptions.require(chosen)
     severities = request.severities or corruptions.SEVERITIES
     for severity in severities:
@@ -133,7 +134,7 @@ def _corrupted(request: Request) -> list[Cell]:
             raise UserError(f"There is no severity {severity}. Give whole numbers from 1 to 5.")
     return [
         Cell(name, severity)
-        for name in corruptions.NAMES
+        for name in (*corruptions.NAMES, *corruptions.VALIDATION_NAMES)
         for severity in corruptions.SEVERITIES
         if name in chosen and severity in severities
     ]

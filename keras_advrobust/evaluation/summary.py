@@ -43,14 +43,20 @@ def _corruptions(plan: Plan, results: Mapping[Cell, Tree]) -> Tree:
     grid = _grid(plan, plan.corrupted, results)
     if plan.corrupted_and_attacked:
         grid["attacked"] = _grid(plan, plan.corrupted_and_attacked, results)
-    summary = {"partial": len(plan.corrupted) < _FULL_SWEEP, "P": clean}
+    standard = [cell for cell in plan.corrupted if cell.corruption in corruptions.NAMES]
+    summary = {"partial": len(standard) < _FULL_SWEEP, "P": clean}
     if not summary["partial"]:
+        mean = _standard_mean(grid)
         with np.errstate(divide="ignore", invalid="ignore"):
-            summary |= {"mPC": grid["mean"], "rPC": grid["mean"] / clean}
+            summary |= {"mPC": mean, "rPC": mean / clean}
         if plan.conventions.reports_errors:
-            summary["CCE"] = 1 - grid["mean"]
-            summary |= {"ACE": 1 - grid["attacked"]["mean"]} if "attacked" in grid else {}
+            summary["CCE"] = 1 - mean
+            summary |= {"ACE": 1 - _standard_mean(grid["attacked"])} if "attacked" in grid else {}
     return summary | grid
+
+
+def _standard_mean(grid: Tree) -> np.ndarray:
+    return np.mean([grid["by_corruption"][name] for name in corruptions.NAMES], 0)
 
 
 def _grid(plan: Plan, cells: Sequence[Cell], results: Mapping[Cell, Tree]) -> Tree:

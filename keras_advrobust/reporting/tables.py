@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from keras_advrobust import corruptions
 from keras_advrobust.evaluation import Evaluation
 from keras_advrobust.exam import Metrics
 from keras_advrobust.reporting.entries import (
@@ -87,8 +88,9 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
                 "patients, and may be too narrow."
             )
     if look_up(metrics, ("corruptions", "partial")):
+        count = sum(cell.corruption in corruptions.NAMES for cell in evaluation.plan.corrupted)
         yield (
-            f"A partial sweep: {len(evaluation.plan.corrupted)} of the 75 cells. Its mean does not "
+            f"A partial sweep: {count} of the 75 cells. Its mean does not "
             "compare with published figures."
         )
 

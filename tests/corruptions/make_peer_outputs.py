@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.corruptions_peer import DETERMINISTIC, error_statistics, peer_corrupt
-from keras_advrobust.corruptions import NAMES, SEVERITIES
+from keras_advrobust.corruptions import NAMES, SEVERITIES, VALIDATION_NAMES
 
 OUTPUTS = Path(__file__).with_name("peer_outputs.npz")
-RANDOM = [name for name in NAMES if name not in DETERMINISTIC]
+EVERY_NAME = *NAMES, *VALIDATION_NAMES
+RANDOM = [name for name in EVERY_NAME if name not in DETERMINISTIC]
 SEEDS = range(100)
 
 

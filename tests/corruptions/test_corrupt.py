@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from keras_advrobust.corruptions import NAMES, SEVERITIES, blur, corrupt, digital, require, weather
 from keras_advrobust.errors import UserError
-from tests.corruptions.make_peer_outputs import DETERMINISTIC, SMALL, scene
+from tests.corruptions.make_peer_outputs import DETERMINISTIC, EVERY_NAME, SMALL, scene
 
 SIDES = st.integers(1, 5) | st.integers(1, 300)
 
@@ -20,7 +20,7 @@ SIDES = st.integers(1, 5) | st.integers(1, 300)
 def test_any_image_gives_a_new_one_of_its_shape(height, width, channels, severity):
     image = np.random.default_rng(0).integers(0, 256, (height, width, *channels), np.uint8)
     image.flags.writeable = False
-    for name in NAMES:
+    for name in EVERY_NAME:
         result = corrupt(image, name, severity)
         assert (result.shape, result.dtype) == (image.shape, np.uint8)
         assert result.flags.writeable
@@ -28,7 +28,7 @@ def test_any_image_gives_a_new_one_of_its_shape(height, width, channels, severit
 
 
 @pytest.mark.parametrize("shape", [(2, 70_000), (70_000, 2, 3)])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY_NAME)
 def test_a_long_thin_image_needs_little_memory(name, shape):
     tracemalloc.start()
     result = corrupt(np.full(shape, 100, np.uint8), name, 5)
@@ -48,27 +48,31 @@ def test_pieces_leave_no_seam(name, monkeypatch):
     assert gaps.max() <= 1
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("noise")])
+@pytest.mark.parametrize("name", [n for n in EVERY_NAME if not n.endswith(("noise", "saturate"))])
 def test_grey_is_corrupted_as_its_rgb_form_is(name):
     grey = SMALL[..., 1] // 2
     as_rgb = corrupt(np.dstack([grey] * 3), name, 3) @ [0.299, 0.587, 0.114]
     assert np.abs(corrupt(grey, name, 3) - as_rgb).mean() < 0.5
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("noise")])
+@pytest.mark.parametrize("name", [name for name in EVERY_NAME if name.endswith("noise")])
 def test_grey_gets_the_noise_of_one_channel(name):
     grey = np.full((200, 200), 100, np.uint8)
     one_channel = corrupt(np.dstack([grey] * 3), name, 3)[..., 0]
     assert corrupt(grey, name, 3).std() == pytest.approx(one_channel.std(), rel=0.03)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY_NAME)
 def test_the_seed_alone_decides(name):
     first = corrupt(SMALL, name, 3, seed=(7, 1))
     np.random.seed(1)
     np.testing.assert_array_equal(corrupt(np.asfortranarray(SMALL), name, 3, seed=[7, 1]), first)
     assert np.random.random() == np.random.RandomState(1).random()
     assert np.array_equal(corrupt(SMALL, name, 3, seed=(7, 2)), first) == (name in DETERMINISTIC)
+
+
+def test_saturate_leaves_grey_as_it_is():
+    np.testing.assert_array_equal(corrupt(SMALL[..., 1], "saturate", 5), SMALL[..., 1])
 
 
 def test_threads_give_the_same_images():

@@ -91,6 +91,18 @@ def test_a_partial_sweep_has_none_of_the_published_names(index, options):
     assert not any(name in json.dumps(metrics) for name in ("mPC", "rPC", "CCE", "ACE"))
 
 
+def test_the_validation_corruptions_stay_out_of_the_published_means(index):
+    model = brightness_model()
+    standard, both, alone = (
+        model.evaluate(index, attacks=(), corruptions=names)["corruptions"]
+        for names in ("all", ["all", "spatter"], "validation")
+    )
+    assert list(alone["cells"]) == ["speckle_noise", "gaussian_blur", "spatter", "saturate"]
+    assert alone["partial"]
+    assert not set(alone["cells"]) & set(standard["cells"])
+    assert both["mPC"] == standard["mPC"] != both["mean"]
+
+
 def test_budgets_and_shifted_sets(index, tmp_path):
     shifted = write_slices(tmp_path / "brighter", ([100, 125, 140, 150], [180]))
     metrics = brightness_model().evaluate(index, attacks=["fgsm", "pgd"], shifted=[shifted])
