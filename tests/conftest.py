@@ -13,8 +13,12 @@ gc.set_threshold(100_000)
 
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled  # noqa: E402
 
 from tests.smooth import smooth_networks_and_attacks  # noqa: E402
+
+# A command in a process of its own must round as it does in this one.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(IsMklEnabled()))
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=30, deadline=None, database=None

@@ -61,6 +61,8 @@ def _configure() -> bool:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")  # where there are such
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it reserves each whole card
+    if platform.machine() == "x86_64":  # TensorFlow leaves it off on older ones, which it helps too
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     gc.set_threshold(100_000)  # tracing makes millions of objects that all stay alive
     if platform.libc_ver()[0] == "glibc":
         # Handing freed tensors back to the system costs a page fault for each page of the next.
