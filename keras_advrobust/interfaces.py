@@ -85,8 +85,14 @@ class Task(Protocol):
     stages: Sequence[Stage]
     predictor: Predictor  # holds the network that the stages train
     backbone_variables: Sequence[keras.Variable]  # may train at a lower rate
+    early_variables: Sequence[keras.Variable]  # those of them nearest the image, likewise
     training_size: int
     score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
+
+    def choices(self) -> dict[str, Any]:
+        """What the task took from its data and a resumed run must keep, as JSON values."""
+
+    def restore_choices(self, choices: dict[str, Any]) -> None: ...
 
     def batches(
         self,

@@ -48,7 +48,7 @@ def _cases(precision: str, d0_batch: int, d4_batch: int) -> list[Case]:
     return [
         *(Case(name, "d0", d0_batch, precision) for name in methods),
         *(Case(name, "d4", d4_batch, precision, recompute=True) for name in methods),
-        Case("finetune", "d0", 4, precision, classes=3),
+        Case("finetune", "d0", 8, precision, classes=3),
         *(Case("cap", model, 128, precision) for model in ("deit", "visformer")),
     ]
 

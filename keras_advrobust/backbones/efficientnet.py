@@ -68,6 +68,11 @@ class EfficientNet(keras.layers.Layer):
                     channels = _scaled(outputs, width)
         self.built = True
 
+    @property
+    def early_layers(self) -> list[keras.Layer]:
+        """Those that make the features at stride 8."""
+        return [self.stem, *self.blocks[: sum(self.stage_lengths[: _FEATURE_STAGES[0] + 1])]]
+
     def call(self, x: tf.Tensor, training: bool | None = None) -> list[tf.Tensor]:
         x = fused.swish(self.stem(x, training=training))
         outputs = []

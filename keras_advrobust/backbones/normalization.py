@@ -1,6 +1,7 @@
 """The input scalings that pretrained weights expect."""
 
 import dataclasses
+import statistics
 from collections.abc import Sequence
 
 import keras
@@ -8,6 +9,8 @@ import tensorflow as tf
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+_TYPICAL_DEVIATION = 0.225
+_HALF_LEVEL = 0.51 / 255  # padding may have been rounded to 8 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,33 @@ def normalize(images: tf.Tensor, mean: Sequence[float], std: Sequence[float]) ->
     rows = tf.reshape(images, [batch, height, 3 * width])
     means, stds = (tf.tile(tf.constant(x, tf.float32), [width]) for x in (mean, std))
     return tf.reshape((rows - means) / stds, shape)
+
+
+def standardize(images: tf.Tensor, normalization: Normalization) -> tf.Tensor:
+    """In place of `normalize`: takes each image's mean colour away, and evens out its contrast.
+
+    Padding takes no part, and comes out as 0.
+    """
+    batch, height, width, _ = shape = keras.ops.shape(images)
+    rows = tf.reshape(images, [batch, height, 3 * width])
+    mask = tf.reshape(image_mask(images, normalization.padding), [batch, height, 3 * width])
+    count = tf.maximum(tf.reduce_sum(tf.reduce_sum(mask, 2), 1), 1)[:, None, None]
+    sums = tf.reduce_sum(tf.reshape(tf.reduce_sum(mask * rows, 1), [batch, 1, width, 3]), 2)
+    centred = mask * (rows - tf.tile(3 * sums / count, [1, 1, width]))
+    variance = tf.reduce_sum(tf.reduce_sum(tf.square(centred), 2), 1)[:, None, None] / count
+    gain = _TYPICAL_DEVIATION / statistics.mean(normalization.std)
+    return tf.reshape(centred * (gain * tf.math.rsqrt(variance + _HALF_LEVEL**2)), shape)
+
+
+def image_mask(images: tf.Tensor, padding: Sequence[float]) -> tf.Tensor:
+    """Float32 [B, H, W, 3]: 0 in the rows and columns that hold only `padding`, and 1 elsewhere."""
+    batch, height, width, _ = shape = keras.ops.shape(images)
+    rows = tf.reshape(tf.stop_gradient(images), [batch, height, 3 * width])
+    difference = tf.abs(rows - tf.tile(tf.constant(padding, tf.float32), [width]))
+    in_row = tf.reduce_max(difference, 2, keepdims=True)
+    in_column = tf.reduce_max(tf.reshape(tf.reduce_max(difference, 1), [batch, 1, width, 3]), 3)
+    in_row, in_column = (tf.cast(x > _HALF_LEVEL, tf.float32) for x in (in_row, in_column))
+    return tf.reshape(in_row * tf.repeat(in_column, 3, axis=2), shape)
 
 
 NORMALIZATIONS = {

@@ -50,6 +50,11 @@ class ResNet(keras.layers.Layer):
                     channels = _EXPANSION * hidden
         self.built = True
 
+    @property
+    def early_layers(self) -> list[keras.Layer]:
+        """The stem and the first stage, which have a hundredth of the weights."""
+        return [self.stem, *self.blocks[: self.stage_lengths[0]]]
+
     def call(self, x: tf.Tensor, training: bool | None = None) -> list[tf.Tensor]:
         x, padding = tf.nn.relu(self.stem(x, training=training)), "SAME"
         if self.pytorch_style:  # after a ReLU, zeros never beat a pixel

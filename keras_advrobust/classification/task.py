@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -50,7 +51,7 @@ class ClassificationTask:
     """
 
     score_path: Sequence[str] = ("mean_balanced_accuracy",)
-    backbone_variables = ()
+    backbone_variables = early_variables = ()
 
     def __init__(
         self,
@@ -118,6 +119,12 @@ class ClassificationTask:
         self.stages: Sequence[Stage] = curriculum.stages(
             network, epsilon, seed, self.training_size, helper
         )
+
+    def choices(self) -> dict[str, Any]:
+        return {}
+
+    def restore_choices(self, choices: dict[str, Any]) -> None:
+        pass
 
     def batches(
         self,

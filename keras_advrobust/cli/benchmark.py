@@ -1,8 +1,8 @@
 """benchmark WORKLOAD: times a step, and prints one line of JSON.
 
 det_advprop, det_advprop_fast, vanilla, finetune, detect, cap and pgd run on random images. input
-prepares 256 images for training, from the val split of the detection set --data. autoattack attacks
-the folder --data, as benchmarks/autoattack_case.py writes it.
+and finetune_input prepare 256 images for training, from the val split of the detection set --data.
+autoattack attacks the folder --data, as benchmarks/autoattack_case.py writes it.
 """
 
 import json

@@ -14,7 +14,7 @@ from keras_advrobust.settings import height_and_width
 from keras_advrobust.terminal import log
 
 USES_GPU = False
-_DEFAULT_CONFIG = "finetune_vanilla.gin"
+_DEFAULT_CONFIG = "finetune.gin"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -43,14 +43,17 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _check_detection(values: flags.FlagValues) -> None:
+    from keras_advrobust.cli import config
     from keras_advrobust.detection.data import record_writer
     from keras_advrobust.detection.data.inspection import Inspection
 
-    anchors, image_size = _anchors(values)
+    config.parse(values.gin_file or [_DEFAULT_CONFIG], values.gin_params)
+    network = config.detector_class("The data has boxes")(1)
     if values.tfrecords:
         record_writer.require_no_records(values.tfrecords)
     inspection = Inspection.of(values.data, values.split, values.images)
-    inspection.check_anchors(anchors, image_size)
+    first_split = next(iter(inspection.splits.values()))  # the training split, if there is one
+    inspection.check_anchors(*_anchors(network, first_split))
     _show(values, inspection.summary(), inspection.samples())
     if fatal := [problem for problem in inspection.problems if problem.is_fatal]:
         raise UserError(str(fatal[0]))
@@ -59,14 +62,18 @@ def _check_detection(values: flags.FlagValues) -> None:
         log.info(f"Wrote {len(shards)} shards. Train on them with --data={values.tfrecords}.")
 
 
-def _anchors(values: flags.FlagValues) -> tuple[Any, tuple[int, int]]:
-    """Those of the config's network, and the size that they are for."""
+def _anchors(network: Any, training_set: Any) -> tuple[Any, tuple[int, int]]:
+    """Those that training would use, and the size that they are for."""
     from keras_advrobust.cli import config
+    from keras_advrobust.detection.data import anchor_fit
 
-    config.parse(values.gin_file or [_DEFAULT_CONFIG], values.gin_params)
-    make_network = config.detector_class("The data has boxes")
-    size = height_and_width(config.macro("IMAGE_SIZE"))
-    return make_network(1).anchors(size), size
+    size = config.macro("IMAGE_SIZE")
+    if config.setting("DetectionTask.fit_canvas") and len(training_set):
+        size = anchor_fit.fit_canvas(training_set, size)
+    size = height_and_width(size)
+    if config.setting("DetectionTask.fit_anchors") and len(training_set):
+        anchor_fit.fit_anchors(network, training_set, size)
+    return network.anchors(size), size
 
 
 def _check_classification(values: flags.FlagValues, label_formats: str) -> None:

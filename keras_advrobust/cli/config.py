@@ -101,10 +101,10 @@ def macro(name: str) -> Any:
     return gin.query_parameter(f"%{name}")
 
 
-def batch_size() -> Any:
-    """The value that `train` would get, if the config has one."""
+def setting(name: str) -> Any:
+    """The value of a setting such as train.batch_size, if the config has one."""
     try:
-        return copy.deepcopy(gin.query_parameter("train.batch_size"))  # which resolves a macro
+        return copy.deepcopy(gin.query_parameter(name))  # which resolves a macro
     except ValueError:
         return None
 

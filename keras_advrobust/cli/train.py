@@ -25,7 +25,7 @@ def batch_size(values: flags.FlagValues) -> Any:
     from keras_advrobust.cli import config
 
     config.parse(values.gin_file, values.gin_params)
-    return config.batch_size()
+    return config.setting("train.batch_size")
 
 
 def run(values: flags.FlagValues) -> None:

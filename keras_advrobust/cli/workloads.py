@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import keras
@@ -26,6 +26,7 @@ from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.precision import set_precision
+from keras_advrobust.layers.split_batch_norm import with_all_branches
 from keras_advrobust.serving.export import write_saved_model
 from keras_advrobust.step import TrainingStep
 from keras_advrobust.timing import Step
@@ -61,38 +62,46 @@ class TrainingWorkload:
         return {"loss": float(self.state.take_step(self.batch)["loss"])}
 
 
-def _detector(settings: Settings) -> Detector:
+def _detector(settings: Settings, gin_files: Sequence[str] = ("d0_vanilla",)) -> Detector:
+    """Parses the configs, and takes its handling of images from them."""
+    config.parse(gin_files, [])
     network: DetectionNetwork
     if settings.model == "retinanet":
         network, usual_side = RetinaNet(settings.classes), _RETINANET_SIDE
     else:
         network = EfficientDet(settings.classes, settings.model or "d0")
         usual_side = VARIANTS[network.variant].image_size
+    for option in "antialias", "standardize":
+        setattr(network, option, bool(config.setting(f"EfficientDet.{option}")))
     side = settings.size or usual_side
     return Detector(network, {i: str(i) for i in range(settings.classes)}, (side, side))
 
 
 def _detection_training(
-    gin_files: list[str], settings: Settings, frozen_statistics: bool = False
+    gin_files: list[str], settings: Settings, is_pretrained: bool = False
 ) -> TrainingWorkload:
     """The method and the optimizer come from the configs, and all else from `settings`."""
-    detector = _detector(settings)
+    detector = _detector(settings, gin_files)
     for norm in split_norms(detector.network.backbone):
-        norm.frozen_statistics = frozen_statistics
+        norm.frozen_statistics = is_pretrained
     boxes = tf.constant([[50.0, 60, 200, 300], [300, 300, 400, 380]]) * detector.image_size[0] / 512
     anchors = detector.network.anchors(detector.image_size)
     targets = assign_targets(anchors, boxes, tf.zeros(2, tf.int32))
     images = tf.random.uniform([settings.batch, *detector.image_size, 3])
     data = images, tf.nest.map_structure(lambda x: tf.stack([x] * settings.batch), targets)
-    config.parse(gin_files, [])
     model = config.CONFIGURABLES["DetAdvProp"](detector.network)
-    return _training_step(model, config.CONFIGURABLES["Optimization"](), data, settings)
+    pretrained = with_all_branches(detector.network.backbone) if is_pretrained else []
+    return _training_step(model, config.CONFIGURABLES["Optimization"](), data, settings, pretrained)
 
 
 def _training_step(
-    model: TrainingStep, optimization: Optimization, data: tuple, settings: Settings
+    model: TrainingStep,
+    optimization: Optimization,
+    data: tuple,
+    settings: Settings,
+    pretrained: Sequence[keras.Variable] = (),
 ) -> TrainingWorkload:
-    optimizer = optimization.build(settings.batch, steps=10_000, steps_per_epoch=1000)
+    optimizer = optimization.build(settings.batch, 10_000, 1000, pretrained)
     set_precision(model.network, settings.execution.precision)
     phases = [Phase(model.name, model, optimizer, 10_000)]
     return TrainingWorkload(TrainingState(phases, execution=settings.execution), data)
@@ -109,10 +118,19 @@ def _detect(settings: Settings) -> Step:
     return lambda: {"boxes": int(exported.signatures["pixels"](pixels)["num_detections"][0])}
 
 
-def _input(settings: Settings) -> Step:
+def _input(gin_files: list[str], settings: Settings) -> Step:
     dataset = open_for_evaluation(settings.required_data(), "val")
-    detector = _detector(settings)
-    batches = iter(training_batches(dataset, detector.network, detector.image_size, settings.batch))
+    detector = _detector(settings, gin_files)
+    batches = iter(
+        training_batches(
+            dataset,
+            detector.network,
+            detector.image_size,
+            settings.batch,
+            config.CONFIGURABLES["Augmentation"](),
+            anchors_per_box=config.setting("DetectionTask.anchors_per_box") or 1,
+        )
+    )
     starts = range(0, _INPUT_IMAGES, settings.batch)
     return lambda: {"images": sum(len(next(batches)[0]) for _ in starts)}
 
@@ -152,7 +170,7 @@ TRAINING_WORKLOADS: dict[str, Callable[[Settings], TrainingWorkload]] = {
     "det_advprop": functools.partial(_detection_training, ["d0_ntg"]),
     "det_advprop_fast": functools.partial(_detection_training, ["d0_ntg", "variants/fast"]),
     "vanilla": functools.partial(_detection_training, ["d0_vanilla"]),
-    "finetune": functools.partial(_detection_training, ["finetune_ntg"], frozen_statistics=True),
+    "finetune": functools.partial(_detection_training, ["finetune"], is_pretrained=True),
     "cap": _cap,
 }
 WORKLOADS: dict[str, Callable[[Settings], Step]] = {
@@ -160,5 +178,6 @@ WORKLOADS: dict[str, Callable[[Settings], Step]] = {
     "detect": _detect,
     "pgd": _pgd,
     "autoattack": _autoattack,
-    "input": _input,
+    "input": functools.partial(_input, ["d0_vanilla"]),
+    "finetune_input": functools.partial(_input, ["finetune"]),
 }

@@ -6,7 +6,7 @@ from keras_advrobust.detection.data.splits import open_for_training
 from keras_advrobust.detection.det_advprop import DetAdvProp
 from keras_advrobust.detection.detector import Detector
 from keras_advrobust.detection.efficientdet import EfficientDet
-from keras_advrobust.detection.losses import DetectionLoss
+from keras_advrobust.detection.losses import DetectionLoss, QualityLoss
 from keras_advrobust.detection.max_max_attack import MaxMaxAttack
 from keras_advrobust.detection.pretrained import from_imagenet
 from keras_advrobust.detection.retinanet import RetinaNet
@@ -21,6 +21,7 @@ CONFIGURABLE = {
     DetectionTask: (),
     EfficientDet: ("num_classes", "normalization", "pytorch_style"),
     MaxMaxAttack: (),
+    QualityLoss: (),
     RetinaNet: ("num_classes", "normalization", "pytorch_style"),
     generate_shapes: (),
 }
@@ -33,6 +34,7 @@ __all__ = [
     "Detector",
     "EfficientDet",
     "MaxMaxAttack",
+    "QualityLoss",
     "RetinaNet",
     "assign_targets",
     "from_imagenet",

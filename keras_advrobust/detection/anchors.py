@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 OCTAVES = 3
+RATIOS = (1.0, 2.0, 0.5)  # width over height
 _MAX_LOG_SIZE = 20.0  # keeps a diverged code from decoding to infinity
 
 
@@ -47,6 +48,24 @@ def decode_boxes(codes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
     centre = anchor_centre + codes[..., :2] * anchor_size
     half_size = anchor_size * tf.exp(tf.minimum(codes[..., 2:], _MAX_LOG_SIZE)) / 2
     return tf.concat([centre - half_size, centre + half_size], -1)
+
+
+def overlaps_of_codes(codes: tf.Tensor, others: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The IoU and generalised IoU [...] of the boxes that two codes [..., 4] give on one anchor.
+
+    Neither changes when an axis is stretched, so the anchor itself is not needed.
+    """
+    sides = []
+    for axis in 0, 1:
+        own, other = (tf.exp(tf.minimum(x[..., 2 + axis], _MAX_LOG_SIZE)) for x in (codes, others))
+        reach = tf.abs(codes[..., axis] - others[..., axis]) + (own + other) / 2
+        hull = tf.maximum(reach, tf.maximum(own, other))
+        sides.append(
+            (own, other, tf.nn.relu(tf.minimum(own + other - reach, tf.minimum(own, other))), hull)
+        )
+    own, other, shared, hull = (down * across for down, across in zip(*sides, strict=True))
+    union = own + other - shared
+    return shared / union, shared / union + union / hull - 1
 
 
 def _centre_and_size(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -10,7 +10,7 @@ from keras_advrobust.attacks.noise import uniform_noise
 from keras_advrobust.attacks.pgd import PGD
 from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.detection.inference import Inference, Prepared
-from keras_advrobust.detection.losses import DetectionLoss
+from keras_advrobust.detection.losses import LOSSES
 from keras_advrobust.detection.targets import Targets
 from keras_advrobust.exam import Cell
 
@@ -50,7 +50,7 @@ class DetectorAttack(NamedTuple):
         targets: Targets,
     ) -> tf.Tensor:
         """The attacked canvases [B, H, W, 3], from a batch of what `begin` gives."""
-        loss, radius = DetectionLoss(), beginning["radius"]
+        loss, radius = LOSSES[inference.loss](), beginning["radius"]
 
         def objective(candidates: tf.Tensor) -> tf.Tensor:
             terms = loss(inference.outputs(candidates), targets)

@@ -1,6 +1,6 @@
 """Places an image of any size on the network's fixed canvas."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -18,6 +18,8 @@ def place_on_canvas(
     padding_color: Sequence[float],
     zoom: float | tf.Tensor = 1.0,
     position: Sequence[float] | tf.Tensor = (0.0, 0.0),
+    antialias: bool = False,
+    transform: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> Placement:
     """Resizes uint8 RGB [H, W, 3], keeping its shape, and pads at the bottom and right.
 
@@ -27,6 +29,8 @@ def place_on_canvas(
         padding_color: RGB in [0, 1].
         zoom: At 1 the image just fits.
         position: Where the crop lies in an image that overflows, from 0 to 1, down and across.
+        antialias: When shrinking, average all pixels. Otherwise only the nearest four count.
+        transform: Changes the visible part, float32 [h, w, 3] in [0, 1], before it is padded.
     """
     canvas_size = tf.constant(size, tf.float32)
     image_size = tf.cast(tf.shape(image)[:2], tf.float32)
@@ -35,9 +39,13 @@ def place_on_canvas(
     resized_size = tf.maximum(tf.floor(image_size * factor + 1e-2), 1.0)
     offset = tf.floor(tf.nn.relu(resized_size - canvas_size) * position)
     top, left = tf.unstack(tf.cast(offset, tf.int32))
-    resized = tf.image.resize(image, tf.cast(resized_size, tf.int32))
+    resized = tf.image.resize(image, tf.cast(resized_size, tf.int32), antialias=antialias)
     visible = resized[top : top + size[0], left : left + size[1]] / 255
     height, width = tf.unstack(tf.shape(visible)[:2])
+    if antialias:
+        visible = tf.minimum(visible, 1.0)  # its weights may sum to a little over 1
+    if transform is not None:
+        visible = transform(visible)
     right = tf.broadcast_to(tf.constant(padding_color), [height, size[1] - width, 3])
     bottom = tf.broadcast_to(tf.constant(padding_color), [size[0] - height, size[1], 3])
     canvas = tf.concat([tf.concat([visible, right], 1), bottom], 0)

@@ -44,7 +44,7 @@ class DetAdvProp(TrainingStep):
         detection_loss: Its sums are divided by 1 plus its `count_positives(targets)`, or by the
             batch size if it has no such method. None takes `DetectionLoss`.
         adversarial_share: Below 1, this share of each batch is trained on only when attacked, and
-            the rest only clean.
+            the rest only clean. A replica or micro-batch with one image trains on it both ways.
         weight_decay: Adds this times half the sum of squared kernels to the loss.
         clip_norm: Limits each gradient's norm, and then their joint norm.
         seed: For drop-connect and the targeted attack's labels.
@@ -192,13 +192,13 @@ class DetAdvProp(TrainingStep):
 
     def _split(self, samples: _Samples) -> tuple[_Samples, _Samples]:
         """The samples to train on as they are, and those to attack."""
-        if self.adversarial_share == 1 or not self.attacks:
-            return samples, samples
         size = samples.images.shape[0]
-        if size is None or size < 2:
+        if self.adversarial_share == 1 or not self.attacks or size == 1:
+            return samples, samples
+        if size is None:
             raise UserError(
-                "An adversarial_share below 1 needs a fixed number of images, at least 2, in each "
-                "replica's batch or micro-batch."
+                "An adversarial_share below 1 needs batches of a fixed size. Make them with "
+                "drop_remainder=True."
             )
         count = min(max(round(self.adversarial_share * size), 1), size - 1)
         clean, to_attack = slice(count, None), slice(count)

@@ -41,6 +41,9 @@ class Detector:
         max_detections: Per image.
         trained_on: The keys of the training images, which evaluation leaves out.
         validated_on: The keys of those that chose this model, of which evaluation warns.
+        loss: "focal" or "quality". Attacks raise the loss that training lowered: on another they
+            are weaker.
+        anchors_per_box: Training's, for the same reason.
     """
 
     network: DetectionNetwork
@@ -50,10 +53,17 @@ class Detector:
     max_detections: int = 100
     trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
     validated_on: set[str] = dataclasses.field(default_factory=set, repr=False)
+    loss: str = "focal"
+    anchors_per_box: int = 1
 
     def __post_init__(self) -> None:
         self._inference = Inference(
-            self.network, self.image_size, len(self.classes), self.max_detections
+            self.network,
+            self.image_size,
+            len(self.classes),
+            self.max_detections,
+            self.loss,
+            self.anchors_per_box,
         )
         self._files = FileDetection(self._inference, self.classes)
         self._scorer = Scorer(self._inference)
@@ -63,7 +73,8 @@ class Detector:
         classes = {entry["id"]: entry["name"] for entry in metadata["classes"]}
         settings = metadata["score_threshold"], metadata["max_detections"]
         seen = set(metadata["trained_on"]), set(metadata["validated_on"])
-        return cls(network, classes, tuple(metadata["image_size"]), *settings, *seen)
+        trained = {key: metadata[key] for key in ("loss", "anchors_per_box") if key in metadata}
+        return cls(network, classes, tuple(metadata["image_size"]), *settings, *seen, **trained)
 
     def metadata(self) -> dict[str, Any]:
         return {
@@ -74,6 +85,8 @@ class Detector:
             "max_detections": self.max_detections,
             "trained_on": sorted(self.trained_on),
             "validated_on": sorted(self.validated_on),
+            "loss": self.loss,
+            "anchors_per_box": self.anchors_per_box,
         }
 
     def predict(self, source: str | Path | np.ndarray) -> Any:

@@ -8,6 +8,7 @@ import keras
 from keras_advrobust.backbones.efficientnet import EfficientNet
 from keras_advrobust.backbones.efficientnet_weights import load_efficientnet
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
+from keras_advrobust.detection.anchors import RATIOS
 from keras_advrobust.detection.bifpn import BiFPN
 from keras_advrobust.detection.heads import SeparableHead
 from keras_advrobust.detection.network import DetectionNetwork
@@ -52,11 +53,21 @@ class EfficientDet(DetectionNetwork):
         normalization: str = "imagenet",
         pytorch_style: bool = False,
         anchor_scale: float | None = None,
-        anchor_ratios: Sequence[float] = (1.0, 2.0, 0.5),
+        anchor_ratios: Sequence[float] = RATIOS,
         name: str = "efficientdet",
+        antialias: bool = False,
+        standardize: bool = False,
     ) -> None:
         super().__init__(
-            num_classes, variant, normalization, pytorch_style, anchor_scale, anchor_ratios, name
+            num_classes,
+            variant,
+            normalization,
+            pytorch_style,
+            anchor_scale,
+            anchor_ratios,
+            name,
+            antialias,
+            standardize,
         )
         shape = VARIANTS[variant]
         self.backbone = EfficientNet(

@@ -23,6 +23,8 @@ class Inference:
     image_size: tuple[int, int]
     num_classes: int
     max_detections: int
+    loss: str = "focal"  # with `anchors_per_box`, what it was trained on, and so is attacked on
+    anchors_per_box: int = 1
     channels: Sequence[int] | None = None  # the class outputs to use; None takes them all
 
     @property
@@ -37,7 +39,9 @@ class Inference:
 
     def prepare(self, image: tf.Tensor) -> Prepared:
         """From uint8 RGB [H, W, 3]."""
-        placement = place_on_canvas(image, self.image_size, self.network.padding_color)
+        placement = place_on_canvas(
+            image, self.image_size, self.network.padding_color, antialias=self.network.antialias
+        )
         size = tf.cast(tf.shape(image)[:2], tf.float32)
         return {"canvas": placement.canvas, "scale": placement.scale, "size": size}
 

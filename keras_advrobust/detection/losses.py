@@ -6,6 +6,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from keras_advrobust.detection.anchors import overlaps_of_codes
 from keras_advrobust.detection.targets import BACKGROUND, Targets
 from keras_advrobust.layers import draws, fused
 
@@ -57,6 +58,36 @@ class DetectionLoss:
             "classes": tf.cast(values[..., 0] * classes, tf.int32),
             "boxes": 2 * values[..., 1:] - 1,
         }
+
+
+class QualityLoss(DetectionLoss):
+    """The quality focal loss (Li et al., NeurIPS 2020) on the classes, and GIoU loss on the boxes.
+
+    A positive anchor's class target is the IoU of its predicted box, so tight boxes score highest.
+
+    Args:
+        box_weight: Multiplies the box loss.
+    """
+
+    def __init__(self, box_weight: float = 2.0) -> None:
+        super().__init__(alpha=0.5, gamma=2.0, box_weight=box_weight)
+
+    def __call__(self, outputs: Outputs, targets: Targets) -> tuple[tf.Tensor, tf.Tensor]:
+        classes = targets["classes"]
+        positive = tf.cast(classes != BACKGROUND, tf.float32)
+        logits, codes = (tf.cast(outputs[key], tf.float32) for key in ("class_logits", "box_codes"))
+        iou, giou = overlaps_of_codes(codes, targets["boxes"])
+        # All outputs count as background in one fused pass. The few true ones are then corrected.
+        as_background = self._focal_loss(logits, tf.fill(tf.shape(classes), BACKGROUND))
+        true = tf.reduce_sum(logits * tf.one_hot(classes, tf.shape(logits)[-1]), -1)
+        quality, score, softplus = tf.stop_gradient(iou), tf.sigmoid(true), tf.nn.softplus(true)
+        correction = tf.square(score - quality) * (softplus - quality * true)
+        correction -= tf.square(score) * softplus
+        class_loss = as_background + 0.5 * tf.reduce_sum(positive * correction, -1)
+        return class_loss, self.box_weight * tf.reduce_sum(positive * (1 - giou), -1)
+
+
+LOSSES: dict[str, Callable[[], DetectionLoss]] = {"focal": DetectionLoss, "quality": QualityLoss}
 
 
 @functools.cache

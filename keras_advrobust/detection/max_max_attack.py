@@ -12,6 +12,7 @@ from keras_advrobust.attacks.ascent import ascend
 from keras_advrobust.attacks.inputs import check_epsilon
 from keras_advrobust.attacks.lost_gradients import count_lost, report_lost
 from keras_advrobust.attacks.signed_gradient import LEVEL, signed_step
+from keras_advrobust.backbones.normalization import image_mask
 from keras_advrobust.detection.targets import BACKGROUND
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import norm_mode
@@ -96,7 +97,7 @@ class MaxMaxAttack:
         for objective in objectives:
             start = after(gradients, tf.ones_like(objective))
             gradients.append(tape.gradient(objective, images, start))
-            report_lost(count_lost(objective, gradients[-1]))
+            report_lost(count_lost(objective, gradients[-1] + _ignored_pixels(network, images)))
         del tape  # frees the activations when run eagerly
 
         def finish(name: str, gradient: tf.Tensor) -> tf.Tensor:
@@ -148,3 +149,10 @@ class MaxMaxAttack:
             is_object = targets["classes"] != BACKGROUND
             wrong["classes"] = tf.where(is_object, wrong["classes"], BACKGROUND)
         return wrong
+
+
+def _ignored_pixels(network: keras.Model, images: tf.Tensor) -> tf.Tensor | float:
+    """1 where the gradient is 0 by design, and so not lost."""
+    if not getattr(network, "standardize", False):
+        return 0.0
+    return 1 - image_mask(images, network.padding_color)

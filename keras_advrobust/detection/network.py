@@ -8,15 +8,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.backbones.normalization import NORMALIZATIONS, normalize
+from keras_advrobust.backbones.normalization import NORMALIZATIONS, normalize, standardize
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.detection.anchors import OCTAVES, anchor_boxes
 from keras_advrobust.detection.fpn import LEVELS
 from keras_advrobust.detection.heads import Head
 from keras_advrobust.detection.losses import Outputs
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers.conv import Conv
+from keras_advrobust.layers.nesting import all_layers
 
 _PRIOR_LOGIT = -math.log(99)  # every class starts at a probability of 1%
+_RANDOM_SHARE = 0.3  # beside the identity
+_OUTPUT_SCALE = 0.05
 
 
 class DetectionNetwork(keras.Model):
@@ -31,6 +35,8 @@ class DetectionNetwork(keras.Model):
         pytorch_style: The backbone pads and normalises as weights from PyTorch need.
         anchor_scale: The smallest anchor's side in strides. None takes the variant's.
         anchor_ratios: The anchors' widths over their heights.
+        antialias: Its images are to be shrunk with a low-pass filter, which averages noise away.
+        standardize: Scale each image by its own mean and deviation, in place of fixed ones.
     """
 
     variants: ClassVar[Mapping[str, Any]]
@@ -44,6 +50,8 @@ class DetectionNetwork(keras.Model):
         anchor_scale: float | None,
         anchor_ratios: Sequence[float],
         name: str,
+        antialias: bool = False,
+        standardize: bool = False,
     ) -> None:
         super().__init__(name=name, autocast=False)
         for value, choices in (variant, self.variants), (normalization, NORMALIZATIONS):
@@ -55,6 +63,8 @@ class DetectionNetwork(keras.Model):
         self.pytorch_style = pytorch_style
         self.anchor_scale = anchor_scale or self.variants[variant].anchor_scale
         self.anchor_ratios = tuple(anchor_ratios)
+        self.antialias = antialias
+        self.standardize = standardize
 
     def add_heads(self, head_class: type[Head], channels: int, depth: int) -> None:
         shape = channels, depth, OCTAVES * len(self.anchor_ratios)
@@ -66,6 +76,24 @@ class DetectionNetwork(keras.Model):
         raise UserError(
             f"{type(self).__name__} cannot load timm's weights. Set BACKBONE_WEIGHTS=None."
         )
+
+    def start_near_identity(self) -> None:
+        """Makes the untrained pyramid and heads pass the backbone's features on almost unchanged.
+
+        Random kernels, some twenty deep, would scramble them for the first hundreds of steps.
+        """
+        projections = self.class_head.projection, self.box_head.projection
+        parts = self.pyramid, self.class_head, self.box_head
+        for conv in (x for part in parts for x in all_layers(part) if isinstance(x, Conv)):
+            kernel = conv.kernel.numpy()
+            size, _, inputs, outputs = kernel.shape
+            if conv in projections:
+                kernel *= _OUTPUT_SCALE
+            elif conv.depthwise or inputs == outputs:
+                fan_in = size**2 * (1 if conv.depthwise else inputs)
+                kernel *= _RANDOM_SHARE / (kernel.std() * math.sqrt(fan_in))
+                kernel[size // 2, size // 2] += 1 if conv.depthwise else np.eye(inputs)
+            conv.kernel.assign(kernel)
 
     @property
     def padding_color(self) -> tuple[float, float, float]:
@@ -81,7 +109,11 @@ class DetectionNetwork(keras.Model):
             raise UserError(f"Images must be floats in [0, 1], not {images.dtype.name}: / 255.")
         images = tf.cast(images, tf.float32)
         scaling = NORMALIZATIONS[self.normalization]
-        features = self.backbone(normalize(images, scaling.mean, scaling.std), training=training)
+        if self.standardize:
+            images = standardize(images, scaling)
+        else:
+            images = normalize(images, scaling.mean, scaling.std)
+        features = self.backbone(images, training=training)
         features = self.pyramid(features, training=training)
         return {
             "class_logits": tf.cast(self.class_head(features, training=training), tf.float32),
@@ -97,4 +129,4 @@ class DetectionNetwork(keras.Model):
             "anchor_scale": self.anchor_scale,
             "anchor_ratios": list(self.anchor_ratios),
             "name": self.name,
-        }
+        } | {option: True for option in ("antialias", "standardize") if getattr(self, option)}

@@ -1,5 +1,6 @@
 """Networks that start from ImageNet weights, another run, or one of Google's checkpoints."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -59,19 +60,31 @@ def from_google_checkpoint(
     network = make_network(count, normalization=normalization, pytorch_style=False)
     if not isinstance(network, EfficientDet):
         raise UserError(f"{path} holds an EfficientDet. Use the config of its size, as d0_tg.gin.")
+    network.antialias = network.standardize = False  # Google's models were trained without
     if unused := checkpoint.load_into(network):
         log.info(f"Skipped {len(unused)} tensors that the detector lacks: {first_few(unused)}.")
     return Detector(network, dict(enumerate(class_names, start=1)), image_size)
 
 
 def with_new_classes(
-    source: Detector, class_names: Sequence[str], make_network: MakeNetwork = EfficientDet
+    source: Detector,
+    class_names: Sequence[str],
+    make_network: MakeNetwork = EfficientDet,
+    keep_anchors: bool = False,
 ) -> DetectionNetwork:
-    """A copy of a detector's network in which only the outputs for new classes start afresh."""
+    """A copy of a detector's network in which only the outputs for new classes start afresh.
+
+    Its anchors must be the source's. `keep_anchors` makes them so.
+    """
     old = source.network
+    if keep_anchors:
+        anchors = {"anchor_scale": old.anchor_scale, "anchor_ratios": old.anchor_ratios}
+        make_network = functools.partial(make_network, **anchors)
     network = make_network(
         len(class_names), normalization=old.normalization, pytorch_style=old.pytorch_style
     )
+    network.antialias |= old.antialias
+    network.standardize |= old.standardize
     kind = type(old).__name__
     if type(network) is not type(old):
         raise UserError(f"The model in INIT_FROM needs a config with NETWORK = @{kind}.")

@@ -8,6 +8,7 @@ import keras
 from keras_advrobust.backbones.resnet import ResNet
 from keras_advrobust.backbones.resnet_weights import load_resnet
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
+from keras_advrobust.detection.anchors import RATIOS
 from keras_advrobust.detection.fpn import FPN
 from keras_advrobust.detection.heads import DenseHead
 from keras_advrobust.detection.network import DetectionNetwork
@@ -41,11 +42,21 @@ class RetinaNet(DetectionNetwork):
         normalization: str = "imagenet",
         pytorch_style: bool = False,
         anchor_scale: float | None = None,
-        anchor_ratios: Sequence[float] = (1.0, 2.0, 0.5),
+        anchor_ratios: Sequence[float] = RATIOS,
         name: str = "retinanet",
+        antialias: bool = False,
+        standardize: bool = False,
     ) -> None:
         super().__init__(
-            num_classes, variant, normalization, pytorch_style, anchor_scale, anchor_ratios, name
+            num_classes,
+            variant,
+            normalization,
+            pytorch_style,
+            anchor_scale,
+            anchor_ratios,
+            name,
+            antialias,
+            standardize,
         )
         shape = VARIANTS[variant]
         self.backbone = ResNet(shape.stage_lengths, shape.backbone_width, pytorch_style)

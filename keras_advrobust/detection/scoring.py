@@ -38,7 +38,11 @@ class Scorer:
         self._prepare = _graph(inference.prepare, tf.TensorSpec([None, None, 3], tf.uint8))
         boxes, classes = tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int32)
         self._targets = _graph(
-            lambda *truth: assign_targets(inference.anchors, *truth), boxes, classes
+            lambda *truth: assign_targets(
+                inference.anchors, truth[0], truth[1], inference.anchors_per_box
+            ),
+            boxes,
+            classes,
         )
         self._candidates = trace_for_any_batch(inference.candidates)
         self._finish = tf.function(inference.finish, autograph=False, reduce_retracing=True)

@@ -1,16 +1,18 @@
 """Detection, as the training loop sees it."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.detection import pretrained
 from keras_advrobust.detection.attack_probe import AttackProbe
-from keras_advrobust.detection.data.anchor_fit import warn_of_unfit_boxes
+from keras_advrobust.detection.data import anchor_fit
 from keras_advrobust.detection.data.class_subset import select_classes, without_empty_images
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
 from keras_advrobust.detection.data.splits import open_for_training
@@ -18,15 +20,18 @@ from keras_advrobust.detection.det_advprop import DetAdvProp
 from keras_advrobust.detection.detector import Detector
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.efficientdet import EfficientDet
+from keras_advrobust.detection.head_training import HeadTraining
+from keras_advrobust.detection.losses import QualityLoss
 from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import Targets
+from keras_advrobust.errors import UserError
 from keras_advrobust.files import any_path, local_copy
 from keras_advrobust.interfaces import InputContext, Metrics, Stage
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.split_batch_norm import with_all_branches
 from keras_advrobust.reading import images as image_files
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.settings import height_and_width, require_data
+from keras_advrobust.settings import height_and_width, require_count, require_data
 from keras_advrobust.terminal import log
 
 SMALL_SET = 10_000  # images
@@ -50,6 +55,13 @@ class DetectionTask:
         max_detections: Per image.
         classes: The names of the classes to train on. None takes them all.
         drop_empty_images: Train and validate only on images that have one of those classes.
+        fit_canvas: If `image_size` is a side, shape a canvas of that area to suit the images.
+        fit_anchors: Choose the anchors from the boxes, unless the network has others than its
+            usual ones. With `init_from`, take that model's.
+        anchors_per_box: See `assign_targets`.
+        identity_start: See `DetectionNetwork.start_near_identity`. Not with `init_from`.
+        head_share: With `backbone_weights`, this share of the steps comes first, and trains
+            only the pyramid and the heads, with no attack.
     """
 
     score_path: Sequence[str] = ("clean", "AP")
@@ -70,7 +82,15 @@ class DetectionTask:
         max_detections: int = 100,
         classes: str | Sequence[str] | None = None,
         drop_empty_images: bool = False,
+        fit_canvas: bool = False,
+        fit_anchors: bool = False,
+        anchors_per_box: int = 1,
+        identity_start: bool = False,
+        head_share: float = 0.0,
     ) -> None:
+        require_count("DetectionTask.anchors_per_box", anchors_per_box)
+        if not isinstance(head_share, int | float) or not 0 <= head_share < 1:
+            raise UserError(f"DetectionTask.head_share is from 0 to below 1, not {head_share!r}.")
         size = height_and_width(image_size)
         paths = (any_path(path) if path else None for path in (val_data, images))
         sets = list(open_for_training(require_data(data), *paths))
@@ -80,12 +100,14 @@ class DetectionTask:
             sets = [without_empty_images(each) for each in sets]
         self.training_set, self.validation_set = sets
         self.training_size = len(self.training_set)
-        self.augmentation = augmentation
+        self.augmentation, self.anchors_per_box = augmentation, anchors_per_box
         names = list(self.training_set.classes.values())
         log.info(
             f"{self.training_size} training images, {len(self.validation_set)} validation images, "
             f"{len(names)} classes."
         )
+        if fit_canvas:
+            size = anchor_fit.fit_canvas(self.training_set, image_size)
 
         trained_on = {image.key for image in self.training_set.images}
         run = RunFolder(init_from) if init_from else None
@@ -98,12 +120,17 @@ class DetectionTask:
                     source = pretrained.from_google_checkpoint(
                         checkpoint, checkpoint_normalization, size, make_network
                     )
-            network = pretrained.with_new_classes(source, names, make_network)
-        elif backbone_weights:
-            network = pretrained.from_imagenet(len(names), backbone_weights, make_network)
+            network = pretrained.with_new_classes(source, names, make_network, fit_anchors)
         else:
-            network = make_network(len(names))
-        warn_of_unfit_boxes(self.training_set, network.anchors(size), size)
+            if backbone_weights:
+                network = pretrained.from_imagenet(len(names), backbone_weights, make_network)
+            else:
+                network = make_network(len(names))
+            if identity_start:
+                network.start_near_identity()
+            if fit_anchors:
+                anchor_fit.fit_anchors(network, self.training_set, size)
+        anchor_fit.warn_of_unfit_boxes(self.training_set, network.anchors(size), size)
 
         is_pretrained = bool(init_from or backbone_weights)
         if freeze_backbone_statistics is None:
@@ -116,10 +143,14 @@ class DetectionTask:
         self.model = make_model(network)
         self._probe = AttackProbe(self.model)
         self.stages = [Stage("detection", lambda steps: self.model)]
+        if head_share and backbone_weights and run is None:
+            self.stages.insert(0, Stage("head", lambda steps: HeadTraining(self.model), head_share))
         if run is not None and run.restore_auxiliary(self.model.auxiliary_weights):
             log.info(f"Restored the auxiliary BatchNorm branch from {run.path}.")
         # A backbone that starts from scratch needs the full learning rate.
         self.backbone_variables = with_all_branches(network.backbone) if is_pretrained else []
+        early_layers = getattr(network.backbone, "early_layers", ()) if is_pretrained else ()
+        self.early_variables = [v for layer in early_layers for v in with_all_branches(layer)]
         self.predictor = Detector(
             network,
             self.training_set.classes,
@@ -127,7 +158,23 @@ class DetectionTask:
             max_detections=max_detections,
             trained_on=trained_on,
             validated_on={image.key for image in self.validation_set.images},
+            loss="quality" if isinstance(self.model.detection_loss, QualityLoss) else "focal",
+            anchors_per_box=anchors_per_box,
         )
+
+    def choices(self) -> dict[str, Any]:
+        network = self.predictor.network
+        anchors = {"anchor_scale": network.anchor_scale, "anchor_ratios": [*network.anchor_ratios]}
+        return {"image_size": [*self.predictor.image_size], **anchors}
+
+    def restore_choices(self, choices: dict[str, Any]) -> None:
+        if choices != self.choices():
+            log.info(f"The data has changed a little, but the run keeps its own {choices}.")
+            network = self.predictor.network
+            network.anchor_scale = choices["anchor_scale"]
+            network.anchor_ratios = tuple(choices["anchor_ratios"])
+            size = height_and_width(choices["image_size"])
+            self.predictor = dataclasses.replace(self.predictor, image_size=size)
 
     def batches(
         self,
@@ -147,6 +194,7 @@ class DetectionTask:
             seed,
             first_step,
             context,
+            self.anchors_per_box,
         )
 
     def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:

@@ -83,7 +83,7 @@ def train(
         if len(distributed.from_each_worker(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
         if distributed.is_chief():
-            run.create(config, task.predictor, plan._asdict())
+            run.create(config, task.predictor, plan._asdict() | {"choices": task.choices()})
         execution.report(phases[-1].model, batch_size)
         with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
             trainer = Trainer(state, batches, batch_size, run, on_step)
@@ -156,6 +156,7 @@ def _phases(task: Task, plan: Plan, optimization: Optimization, batch_size: int)
                 task.backbone_variables,
                 stage.rate_factor,
                 further,
+                task.early_variables,
             )
             yield Phase(stage.name, stage.make_model(length), optimizer, length + sum(further))
 
@@ -173,6 +174,7 @@ def _start_or_resume(run: RunFolder, state: TrainingState, task: Task) -> int:
             f"Choose another --model_dir, with INIT_FROM='{run.path}' to go on from its best model."
         )
     predictor.trained_on |= set(manifest["trained_on"])
+    task.restore_choices(manifest.get("choices", task.choices()))
     state.restore(run.checkpoints)
     log.info(f"Resuming {run.path} at step {state.step}.")
     return state.step

@@ -1,7 +1,9 @@
 """The optimizer of a `TrainingStep`, and its learning-rate schedule."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+import types
+from collections.abc import Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -10,19 +12,26 @@ from keras.optimizers import schedules
 from keras_advrobust.errors import UserError
 from keras_advrobust.settings import require_positive
 
+_MUON_UPDATE_SIZE = (
+    0.35  # root mean square at a rate of 1, near Adam's, so that one rate serves both
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Optimization:
     """A linear warm-up from a tenth of the peak rate, then a cosine down to 0.
 
     Args:
-        optimizer: "sgd" (momentum 0.9) or "adam".
+        optimizer: "sgd" (momentum 0.9), "adam", or "muon", which leaves a pretrained backbone,
+            depthwise kernels and vectors to Adam.
         learning_rate: The peak at `reference_batch_size`. It follows the batch size: in
-            proportion for SGD, and by the square root for Adam.
+            proportion for SGD, and by the square root for the others.
         warmup_epochs: Cut to a quarter of the run if that is shorter.
         backbone_rate_factor: Multiplies the rate of the backbone's weights.
         decoupled_weight_decay: Of every weight. With it, Adam is AdamW.
         step_decay: (factor, epochs). Replaces warm-up and cosine by a drop every so many epochs.
+        early_rate_factor: Replaces `backbone_rate_factor` in the layers nearest the image, where
+            resistance to noise and attack is learnt.
     """
 
     optimizer: str = "sgd"
@@ -33,11 +42,14 @@ class Optimization:
     decoupled_weight_decay: float | None = None
     adam_epsilon: float = 1e-7
     step_decay: tuple[float, float] | None = None
+    early_rate_factor: float | None = None
 
     def __post_init__(self) -> None:
         require_positive("LEARNING_RATE", self.learning_rate)
-        if self.optimizer not in ("sgd", "adam"):
-            raise UserError(f"Optimization.optimizer is 'sgd' or 'adam', not {self.optimizer!r}.")
+        if self.optimizer not in ("sgd", "adam", "muon"):
+            raise UserError(
+                f"Optimization.optimizer is 'sgd', 'adam' or 'muon', not {self.optimizer!r}."
+            )
 
     def build(
         self,
@@ -47,6 +59,7 @@ class Optimization:
         backbone_variables: Sequence[keras.Variable] = (),
         rate_factor: float = 1.0,
         further_steps: Sequence[int] = (),
+        early_variables: Sequence[keras.Variable] = (),
     ) -> keras.Optimizer:
         """Each of `further_steps` repeats the schedule over that length, once `steps` are done."""
         exponent = 1.0 if self.optimizer == "sgd" else 0.5
@@ -58,9 +71,11 @@ class Optimization:
         if self.optimizer == "sgd":
             optimizer = PerWeightSGD(schedule, momentum=0.9, weight_decay=decay)
         else:
-            optimizer = PerWeightAdam(schedule, epsilon=self.adam_epsilon, weight_decay=decay)
-        if self.backbone_rate_factor != 1:
-            optimizer.slow_down(backbone_variables, self.backbone_rate_factor)
+            kind = PerWeightMuon if self.optimizer == "muon" else PerWeightAdam
+            optimizer = kind(schedule, epsilon=self.adam_epsilon, weight_decay=decay)
+        optimizer.mark_pretrained(backbone_variables, self.backbone_rate_factor)
+        if self.early_rate_factor is not None:
+            optimizer.mark_pretrained(early_variables, self.early_rate_factor)
         return optimizer
 
     def _schedule(
@@ -94,19 +109,22 @@ class _InTurn(schedules.LearningRateSchedule):
 
 class _PerWeightRate(keras.Optimizer):
     takes_summed_gradients = True  # tells TrainingStep, which has summed them already
-    _slow_keys: frozenset[object] = frozenset()
+    _rate_factors: Mapping[object, float] = types.MappingProxyType({})  # a dict would be tracked
 
     def _all_reduce_sum_gradients(self, gradients_and_weights: list) -> list:
         return gradients_and_weights
 
-    def slow_down(self, weights: Sequence[keras.Variable], factor: float) -> None:
+    def mark_pretrained(self, weights: Sequence[keras.Variable], rate_factor: float) -> None:
         # `update_step` is given backend variables, which only `_var_key` can match.
-        self._slow_keys = frozenset(map(self._var_key, weights))
-        self._slow_factor = factor
+        factors = dict.fromkeys(map(self._var_key, weights), rate_factor)
+        self._rate_factors = types.MappingProxyType({**self._rate_factors, **factors})
+
+    def is_pretrained(self, variable: tf.Variable) -> bool:
+        return self._var_key(variable) in self._rate_factors
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
-        if self._var_key(variable) in self._slow_keys:
-            rate = rate * self._slow_factor
+        if (factor := self._rate_factors.get(self._var_key(variable), 1)) != 1:
+            rate = rate * factor
         super().update_step(gradient, variable, rate)
 
 
@@ -146,3 +164,33 @@ class _FusedAdam(keras.optimizers.Adam):
 
 class PerWeightAdam(_PerWeightRate, _FusedAdam):
     pass
+
+
+class PerWeightMuon(PerWeightAdam):
+    """Steps along the orthogonalised Nesterov momentum of each kernel (Jordan et al., 2024).
+
+    Keras's own Muon leaves convolutions to Adam, and a detector has nothing else.
+    """
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+        shape = variable.shape
+        if shape.rank < 2 or shape[-1] == 1 or self.is_pretrained(variable):
+            super().update_step(gradient, variable, rate)
+            return
+        stored = self._momentums[self._get_variable_index(variable)]
+        momentum = self.beta_1 * stored.value + gradient
+        self.assign(stored, momentum)
+        direction = _orthogonalized(tf.reshape(self.beta_1 * momentum + gradient, [-1, shape[-1]]))
+        length = _MUON_UPDATE_SIZE * math.sqrt(max(direction.shape))
+        self.assign_sub(variable, rate * length * tf.reshape(direction, shape))
+
+
+def _orthogonalized(matrix: tf.Tensor) -> tf.Tensor:
+    """Brings the singular values to about 1, by five Newton-Schulz iterations."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return tf.transpose(_orthogonalized(tf.transpose(matrix)))
+    matrix = tf.math.l2_normalize(matrix, epsilon=1e-24)
+    for _ in range(5):
+        gram = tf.matmul(matrix, matrix, transpose_b=True)
+        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+    return matrix

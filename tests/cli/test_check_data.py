@@ -26,10 +26,14 @@ def test_the_config_gives_the_anchors(tmp_path, capsys):
     scenes = [(*scene[:4], [(0, [0, 0, 9, 9])]) for scene in make_scenes()]
     data = f"--data={write_table(tmp_path, scenes)}"
     assert summary_of(capsys, data)["problems"] == []
-    (problem,) = summary_of(capsys, data, "--gin_params=IMAGE_SIZE=64")["problems"]
+    small = "--gin_params=IMAGE_SIZE=64"
+    (problem,) = summary_of(capsys, data, "--gin_file=finetune_ntg.gin", small)["problems"]
     assert "at 64×64, 4 of 4 boxes are too small" in problem
     small_anchors = "--gin_params=IMAGE_SIZE=64", "--gin_params=EfficientDet.anchor_scale=1"
     assert summary_of(capsys, data, "--gin_file=d0_ntg.gin", *small_anchors)["problems"] == []
+    larger = "--gin_params=IMAGE_SIZE=(128,128)"
+    assert summary_of(capsys, data, "--gin_file=finetune_ntg.gin", larger)["problems"]
+    assert summary_of(capsys, data, larger)["problems"] == []  # the default config fits anchors
 
 
 def test_a_fatal_problem_lists_every_file_and_writes_no_records(tmp_path, capsys):

@@ -10,6 +10,35 @@ def iou(a, b):
     return height * width / (areas - height * width)
 
 
+def giou(a, b):
+    hull = (max(a[2], b[2]) - min(a[0], b[0])) * (max(a[3], b[3]) - min(a[1], b[1]))
+    union = ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])) / (1 + iou(a, b))
+    return iou(a, b) - (hull - union) / hull
+
+
+def quality_losses(outputs, targets):
+    """Per-image quality focal loss and weighted GIoU loss."""
+
+    def corners(codes):
+        return codes[..., :2] - tf.exp(codes[..., 2:]) / 2, codes[..., :2] + tf.exp(
+            codes[..., 2:]
+        ) / 2
+
+    def area(low, high):
+        return tf.reduce_prod(tf.nn.relu(high - low), -1)
+
+    (low, high), (true_low, true_high) = corners(outputs["box_codes"]), corners(targets["boxes"])
+    shared = area(tf.maximum(low, true_low), tf.minimum(high, true_high))
+    hull = area(tf.minimum(low, true_low), tf.maximum(high, true_high))
+    union = area(low, high) + area(true_low, true_high) - shared
+    logits = outputs["class_logits"]
+    onehot = tf.one_hot(targets["classes"], logits.shape[-1])
+    soft = onehot * tf.stop_gradient(shared / union)[..., None]
+    focal = (tf.sigmoid(logits) - soft) ** 2 * tf.nn.sigmoid_cross_entropy_with_logits(soft, logits)
+    box = tf.reduce_sum(onehot, -1) * (1 - shared / union + (hull - union) / hull)
+    return tf.reduce_sum(focal, [1, 2]) / 2, 2 * tf.reduce_sum(box, 1)
+
+
 def losses(outputs, targets, gamma=1.5):
     """Per-image class loss and weighted box loss."""
     logits = outputs["class_logits"]

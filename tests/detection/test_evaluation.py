@@ -8,7 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_advrobust.corruptions import corrupt
-from keras_advrobust.detection import DetectionLoss, Detector, assign_targets
+from keras_advrobust.detection import DetectionLoss, Detector, QualityLoss, assign_targets
 from keras_advrobust.detection.coco_classes import COCO_CHANNELS
 from keras_advrobust.detection.data.labels import set_from_files
 from keras_advrobust.detection.data.raw_labels import Label, RawImage
@@ -93,13 +93,18 @@ def test_an_image_is_corrupted_alike_in_any_subset(tmp_path):
 
 
 @pytest.mark.parametrize(("suffix", "terms"), [("", (0, 1)), ("_class", (0,)), ("_box", (1,))])
-def test_attacks_climb_their_own_loss_and_leave_the_padding(tmp_path, suffix, terms):
+@pytest.mark.parametrize(
+    ("name", "make_loss", "claims"), [("focal", DetectionLoss, 1), ("quality", QualityLoss, 3)]
+)
+def test_attacks_climb_their_own_loss_and_leave_the_padding(
+    tmp_path, suffix, terms, name, make_loss, claims
+):
     dataset, network = make_set(tmp_path, ["a", "b"]), Patches(2)
-    scorer, truth = Scorer(Inference(network, SIZE, 2, 10)), dataset.images[0]
-    targets = assign_targets(network.anchors(SIZE), truth.boxes, truth.classes)
+    scorer, truth = Scorer(Inference(network, SIZE, 2, 10, name, claims)), dataset.images[0]
+    targets = assign_targets(network.anchors(SIZE), truth.boxes, truth.classes, claims)
 
     def loss_of(images):
-        losses = DetectionLoss()(network(images), {k: v[None] for k, v in targets.items()})
+        losses = make_loss()(network(images), {k: v[None] for k, v in targets.items()})
         return sum(losses[term] for term in terms)
 
     clean = tf.constant(canvases(scorer, dataset, Cell()))

@@ -7,10 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_advrobust.detection import Augmentation, assign_targets
-from keras_advrobust.detection.anchors import anchor_boxes, decode_boxes, encode_boxes
+from keras_advrobust.detection.anchors import (
+    anchor_boxes,
+    decode_boxes,
+    encode_boxes,
+    overlaps_of_codes,
+)
 from keras_advrobust.detection.canvas import place_on_canvas
 from keras_advrobust.detection.postprocess import best_candidates, suppress_overlaps
-from tests.detection.plain import iou
+from tests.detection.plain import giou, iou
 
 ANCHORS = anchor_boxes((40, 56), (3, 4), 2.0, (1, 2, 0.5))
 seeds = st.integers(0, 2**31 - 1)
@@ -46,6 +51,50 @@ def test_matching_equals_a_plain_search(seed, count):
     positive = expected >= 0
     decoded = decode_boxes(targets["boxes"], ANCHORS).numpy()
     np.testing.assert_allclose(decoded[positive], boxes[expected[positive]], atol=1e-3)
+
+
+@given(seeds, st.integers(0, 6), st.sampled_from([2, 9, 500]))
+def test_matching_several_anchors_equals_a_plain_search(seed, count, claims):
+    boxes = random_boxes(np.random.default_rng(seed), count)
+    overlaps = np.array([[iou(a, b) for b in boxes] for a in ANCHORS]).reshape(len(ANCHORS), count)
+    claimed = np.zeros_like(overlaps, bool)
+    for index, (box, column) in enumerate(zip(boxes, overlaps.T, strict=True)):
+        offsets = (ANCHORS - box)[:, :2] + (ANCHORS - box)[:, 2:]
+        order = np.argsort(-column * (1 - 1e-5 * np.abs(offsets).sum(1)), kind="stable")
+        claimed[order[column[order] >= column.max() / 4][:claims], index] = True
+    expected = [
+        (row * claims).argmax() if claims.any() else row.argmax() if (row >= 0.5).any() else -1
+        for row, claims in zip(overlaps, claimed, strict=True)
+    ]
+    targets = assign_targets(ANCHORS, boxes, np.arange(count), claims)
+    np.testing.assert_array_equal(targets["classes"], expected)
+
+
+def test_a_box_inside_many_anchors_claims_the_nearest():
+    anchors = anchor_boxes((64, 64), (3,), 4.0, (1,))
+    targets = assign_targets(anchors, [[33.0, 25, 39, 31]], [0], anchors_per_box=5)
+    claimed = anchors[targets["classes"] == 0]
+    centres = {tuple(centre) for centre in (claimed[:, :2] + claimed[:, 2:]) / 2}
+    assert centres == {(36, 28), (28, 28), (44, 28), (36, 20), (36, 36)}
+
+
+@given(seeds)
+def test_overlaps_of_codes_are_those_of_the_boxes(seed):
+    random = np.random.default_rng(seed)
+    first, second = (random_boxes(random, len(ANCHORS)) for _ in range(2))
+    result = overlaps_of_codes(encode_boxes(first, ANCHORS), encode_boxes(second, ANCHORS))
+    expected = [(iou(a, b), giou(a, b)) for a, b in zip(first, second, strict=True)]
+    np.testing.assert_allclose(np.transpose(result), expected, atol=1e-4)
+
+
+def test_antialiasing_averages_noise_away():
+    noise = tf.constant(np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8))
+    plain, smooth = (
+        np.std(place_on_canvas(noise, (64, 64), (0.0, 0.0, 0.0), antialias=antialias).canvas)
+        for antialias in (False, True)
+    )
+    assert plain == pytest.approx(0.29 / 2, rel=0.05)  # the mean of 4 pixels
+    assert smooth == pytest.approx(0.29 / 6, rel=0.1)  # a triangle over 8×8
 
 
 @given(seeds, st.integers(40, 150), st.integers(40, 150))

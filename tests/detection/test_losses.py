@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.detection import DetectionLoss
+from keras_advrobust.detection import DetectionLoss, QualityLoss
 from tests.detection import plain
 
 
@@ -36,8 +36,18 @@ def test_closed_form_equals_the_textbook_formula(gamma, targets):
         np.testing.assert_allclose(result, reference, rtol=1e-4, atol=1e-7)
 
 
-def test_extreme_logits_stay_finite(targets):
+def test_the_quality_loss_equals_the_textbook_formula(targets):
+    outputs = {
+        "class_logits": tf.random.normal([3, 50, 4], stddev=3),
+        "box_codes": tf.random.normal([3, 50, 4], stddev=0.7),
+    }
+    actual = values_and_gradients(QualityLoss(), outputs, targets)
+    expected = values_and_gradients(plain.quality_losses, outputs, targets)
+    for result, reference in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(result, reference, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("loss", [DetectionLoss(), QualityLoss()])
+def test_extreme_logits_stay_finite(loss, targets):
     outputs = {"class_logits": 1e4 * tf.random.normal([3, 50, 4]), "box_codes": targets["boxes"]}
-    assert all(
-        np.isfinite(x).all() for x in values_and_gradients(DetectionLoss(), outputs, targets)
-    )
+    assert all(np.isfinite(x).all() for x in values_and_gradients(loss, outputs, targets))

@@ -42,6 +42,7 @@ def brightness_model(threshold=128.5, classes=CLASSES, **options):
 class Patches(keras.Model):
     """A linear detector with an anchor on each of four patches."""
 
+    antialias = False
     padding_color = (0.5, 0.5, 0.5)
 
     def __init__(self, num_classes):

@@ -21,6 +21,7 @@ from tests.prediction.videos import read_video, write_video
 class LightMeter:
     """Finds one object, whose score is the brightness of the top left corner."""
 
+    antialias = False
     padding_color = (0.0, 0.0, 0.0)
     traces = 0
 

@@ -26,14 +26,33 @@ def test_a_short_run_still_reaches_the_peak(steps, peak_step):
     assert rates(optimizer, [peak_step]) == pytest.approx([0.02])
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_backbone_weights_move_at_their_own_rate(name):
-    backbone, head = weights = [keras.Variable([0.0]) for _ in range(2)]
-    optimizer = Optimization(name, backbone_rate_factor=0.1).build(64, 10, 1, [backbone])
+@pytest.mark.parametrize(("name", "early_factor"), [("sgd", None), ("adam", None), ("muon", 0.5)])
+def test_backbone_weights_move_at_their_own_rate(name, early_factor):
+    early, backbone, head = weights = [keras.Variable([0.0]) for _ in range(3)]
+    optimization = Optimization(name, backbone_rate_factor=0.1, early_rate_factor=early_factor)
+    optimizer = optimization.build(64, 10, 1, [early, backbone], early_variables=[early])
     optimizer.build(weights)
-    tf.function(lambda: optimizer.apply([tf.ones(1)] * 2, weights))()
+    tf.function(lambda: optimizer.apply([tf.ones(1)] * 3, weights))()
     assert head.numpy() < 0
     assert backbone.numpy() == pytest.approx(0.1 * head.numpy())
+    assert early.numpy() == pytest.approx((early_factor or 0.1) * head.numpy())
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 8, 20), (3, 3, 4, 6)])
+def test_muon_steps_along_the_singular_vectors_of_the_momentum(shape):
+    kernel, pretrained = weights = [keras.Variable(np.zeros(shape, "float32")) for _ in range(2)]
+    optimizer = Optimization("muon", 1.0, step_decay=(1, 1)).build(64, 5, 1, [pretrained])
+    first, second = np.random.default_rng(0).normal(size=(2, *shape)).astype("float32")
+    optimizer.apply([tf.constant(first)] * 2, weights)
+    np.testing.assert_allclose(pretrained.numpy(), -np.sign(first), atol=1e-2)  # Adam's first step
+    kernel.assign(np.zeros(shape))
+    optimizer.apply([tf.constant(second)] * 2, weights)
+    nesterov = (1.9 * second + 0.81 * first).reshape(-1, shape[-1])
+    left, _, right = np.linalg.svd(nesterov, full_matrices=False)
+    step = -kernel.numpy().reshape(nesterov.shape) / (0.35 * np.sqrt(max(nesterov.shape)))
+    values = left.T @ step @ right.T
+    np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-4)
+    np.testing.assert_allclose(np.diag(values), 0.93, atol=0.28)  # the iteration's stated range
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])

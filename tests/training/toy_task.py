@@ -20,7 +20,8 @@ LABELS = np.arange(10) % 2
 class ToyTask:
     training_size = len(IMAGES)
     score_path = ("score",)
-    backbone_variables = ()
+    backbone_variables = early_variables = ()
+    choices = dict
     naming_unreadable_inputs = contextlib.nullcontext
 
     def __init__(self, batch_norm=True):
@@ -41,6 +42,9 @@ class ToyTask:
             metadata=lambda: identity,
         )
         self.stages = [Stage("clean", lambda steps: CleanTraining(self.network))]
+
+    def restore_choices(self, choices):
+        pass
 
     def batches(self, batch_size, seed, first_step, context=None, last_stage_start=0):
         samples = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).repeat()

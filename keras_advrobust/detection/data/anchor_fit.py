@@ -1,10 +1,58 @@
-"""Finds the boxes whose size or shape no anchor has."""
+"""Fits the canvas and the anchors to a data set, and finds the boxes that no anchor suits."""
 
 import numpy as np
 
+from keras_advrobust.detection.anchors import RATIOS
 from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.problems import Problem, tell
+from keras_advrobust.detection.fpn import LEVELS
+from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import MATCH_IOU
+from keras_advrobust.settings import height_and_width
+from keras_advrobust.terminal import log
+
+_SIDE_STEP = 32  # the backbone's largest stride
+_FINEST_STRIDE = 2 ** LEVELS[0]
+_SCALES = 2.0, 4.0
+_LEAST_RATIO_STEP = 1.5
+
+
+def fit_canvas(dataset: DetectionSet, image_size: int | tuple[int, int]) -> tuple[int, int]:
+    """For a side, the height and width of at most its square that show the images largest."""
+    side, width = height_and_width(image_size)
+    if not isinstance(image_size, int):
+        return side, width
+    sizes, counts = np.unique([image.size for image in dataset.images], axis=0, return_counts=True)
+    steps = range(_SIDE_STEP, side**2 // _SIDE_STEP + 1, _SIDE_STEP)
+    canvases = [(height, side**2 // height // _SIDE_STEP * _SIDE_STEP) for height in steps]
+
+    def mean_log_zoom(canvas: tuple[int, int]) -> float:
+        return round(np.average(np.log(np.divide(canvas, sizes).min(1)), weights=counts), 6)
+
+    best = max(canvases, key=lambda canvas: (mean_log_zoom(canvas), -canvas[0] * canvas[1]))
+    log.info(f"The canvas that suits the images is {best[1]} wide and {best[0]} high.")
+    return best
+
+
+def fit_anchors(
+    network: DetectionNetwork, dataset: DetectionSet, image_size: tuple[int, int]
+) -> None:
+    """Sets `anchor_scale` by the smallest class's small boxes, and `anchor_ratios` by all boxes.
+
+    A network that was given other anchors than its usual ones keeps them.
+    """
+    sides, classes, _ = _boxes_on_canvas(dataset, image_size)
+    usual_anchors = network.variants[network.variant].anchor_scale, RATIOS
+    if (network.anchor_scale, tuple(network.anchor_ratios)) != usual_anchors or not len(sides):
+        return
+    sizes = np.sqrt(sides.prod(1))
+    small = min(np.quantile(sizes[classes == index], 0.1) for index in np.unique(classes))
+    scale = float(np.clip(round(4 * small / _FINEST_STRIDE) / 4, *_SCALES))
+    tall, usual, wide = np.quantile(sides[:, 1] / sides[:, 0], [0.1, 0.5, 0.9])
+    tall, wide = min(tall, usual / _LEAST_RATIO_STEP), max(wide, usual * _LEAST_RATIO_STEP)
+    ratios = tuple(float(f"{ratio:.2g}") for ratio in (usual, wide, tall))
+    network.anchor_scale, network.anchor_ratios = scale, ratios
+    log.info(f"The anchors that suit the boxes have scale {scale:g} and ratios {ratios}.")
 
 
 def warn_of_unfit_boxes(
@@ -18,12 +66,7 @@ def unfit_boxes(
     dataset: DetectionSet, anchors: np.ndarray, image_size: tuple[int, int]
 ) -> list[Problem]:
     """Such a box trains only its nearest anchor, and is seldom found."""
-    images = dataset.images
-    owners = np.repeat(np.arange(len(images)), [len(image.boxes) for image in images])
-    used = ~np.concatenate([image.crowd for image in images])
-    boxes, owners = np.concatenate([image.boxes for image in images])[used], owners[used]
-    zooms = np.divide(image_size, [image.size for image in images]).min(1).astype(np.float32)
-    sides = (boxes[:, 2:] - boxes[:, :2]) * zooms[owners, None]
+    sides, _, owners = _boxes_on_canvas(dataset, image_size)
     shapes = np.unique((anchors[:, 2:] - anchors[:, :2]).round(1), axis=0)
     unfit = best_overlaps(sides, shapes) < MATCH_IOU
     small = sides.prod(1) < shapes.prod(1).min()
@@ -31,7 +74,7 @@ def unfit_boxes(
     return [
         Problem(
             f"{dataset.origin}: at {size}, {rows.sum()} of {len(rows)} boxes {fault}",
-            [images[owner].name for owner in np.unique(owners[rows])],
+            [dataset.images[owner].name for owner in np.unique(owners[rows])],
             cure,
         )
         for rows, fault, cure in [
@@ -58,3 +101,16 @@ def best_overlaps(sides: np.ndarray, shapes: np.ndarray) -> np.ndarray:
         overlap = np.minimum(heights, height) * np.minimum(widths, width)
         np.maximum(best, overlap / (areas + height * width - overlap), out=best)
     return best
+
+
+def _boxes_on_canvas(
+    dataset: DetectionSet, image_size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each training box's height and width [N, 2], class index [N] and image index [N]."""
+    images = dataset.images
+    owners = np.repeat(np.arange(len(images)), [len(image.boxes) for image in images])
+    used = ~np.concatenate([image.crowd for image in images])
+    boxes, owners = np.concatenate([image.boxes for image in images])[used], owners[used]
+    classes = np.concatenate([image.classes for image in images])[used]
+    zooms = np.divide(image_size, [image.size for image in images]).min(1).astype(np.float32)
+    return (boxes[:, 2:] - boxes[:, :2]) * zooms[owners, None], classes, owners

@@ -1,6 +1,7 @@
 """The training input: decoding, augmentation and target assignment."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 from keras_advrobust.detection.canvas import boxes_to_canvas, place_on_canvas
 from keras_advrobust.detection.data.auto_augment import auto_augment
 from keras_advrobust.detection.data.dataset import DetectionSet
+from keras_advrobust.detection.data.photometric import random_photometric
 from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import BACKGROUND, Targets, assign_targets
 from keras_advrobust.distributed import worker_share
@@ -18,23 +20,28 @@ from keras_advrobust.reading.images import decode_image
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """Random flips and scale jitter, and optionally AutoAugment.
+    """Random flips and scale jitter, and optionally AutoAugment and photometric transforms.
 
     Args:
         scale_range: The zoom is uniform in this range; at 1 the image just fits the canvas.
         flip_left_right: Do so to half of the images.
         flip_up_down: Likewise. Suits microscope and aerial images.
         auto_augment: Apply AutoAugment's detection policy v0 first.
+        photometric: The strength of the random changes of colour, sharpness and texture that come
+            last. At 0 there are none.
     """
 
     scale_range: tuple[float, float] = (0.1, 2.0)
     flip_left_right: bool = True
     flip_up_down: bool = False
     auto_augment: bool = False
+    photometric: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 < self.scale_range[0] <= self.scale_range[1]:
             raise UserError(f"scale_range must be (low, high) above 0, not {self.scale_range}.")
+        if not isinstance(self.photometric, int | float) or not self.photometric >= 0:
+            raise UserError(f"photometric must be a number of 0 or more, not {self.photometric!r}.")
 
     def __call__(
         self,
@@ -43,6 +50,7 @@ class Augmentation:
         size: tuple[int, int],
         padding_color: Sequence[float],
         seed: tf.Tensor,
+        antialias: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Maps uint8 [H, W, 3] to a float32 canvas in [0, 1], and its boxes [N, 4] with it."""
         if self.auto_augment:
@@ -54,7 +62,14 @@ class Augmentation:
         boxes = tf.where(tf.tile(flips, [2]), extent - tf.roll(boxes, 2, axis=1), boxes)
         low, high = self.scale_range
         zoom = low + (high - low) * draws[2]
-        placement = place_on_canvas(image, size, padding_color, zoom, position=draws[3:])
+        transform = None
+        if self.photometric:
+            transform = functools.partial(
+                random_photometric, seed=tf.random.fold_in(seed, 2), strength=self.photometric
+            )
+        placement = place_on_canvas(
+            image, size, padding_color, zoom, draws[3:], antialias, transform
+        )
         return placement.canvas, boxes_to_canvas(boxes, placement)
 
 
@@ -67,12 +82,14 @@ def training_batches(
     seed: int = 0,
     first_step: int = 0,
     context: tf.distribute.InputContext | None = None,
+    anchors_per_box: int = 1,
 ) -> tf.data.Dataset:
     """Endless batches of (images, targets) for `DetAdvProp`, with static shapes.
 
     Order and augmentation are functions of the seed, the epoch and the image, so starting at
     `first_step` gives the batches that a run from the beginning would have reached. With a
-    `context`, they are this worker's replicas' parts of those batches.
+    `context`, they are this worker's replicas' parts of those batches. `assign_targets` explains
+    `anchors_per_box`.
     """
     augment = augmentation or Augmentation()
     anchors = network.anchors(image_size)
@@ -89,12 +106,13 @@ def training_batches(
 
     def prepare(index: tf.Tensor, data: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, Targets]:
         rows = slice(tf.gather(ends, index), tf.gather(ends, index + 1))
+        image, padding = decode_image(data), network.padding_color
         canvas, boxes = augment(
-            decode_image(data), all_boxes[rows], image_size, network.padding_color, seed
+            image, all_boxes[rows], image_size, padding, seed, network.antialias
         )
         visible = tf.reduce_all(boxes[:, 2:] > boxes[:, :2], axis=1)
         classes = tf.where(visible, all_classes[rows], BACKGROUND)
-        return canvas, assign_targets(anchors, boxes, classes)
+        return canvas, assign_targets(anchors, boxes, classes, anchors_per_box)
 
     samples = tf.data.Dataset.counter(first_epoch).flat_map(read_epoch)
     samples, batch_size = worker_share(samples, batch_size, context)
