@@ -25,6 +25,7 @@ class Study:
     data: Path
     output: Path
     jobs: int = 2
+    seeds: int = 3
 
     def folder(self, run: str) -> str:
         return str(self.output / "runs" / run)
@@ -41,6 +42,11 @@ class Study:
         self.command(name, "evaluate", *models, f"--data={data}", f"--output={scores}", *flags)
         return json.loads((scores / "metrics.json").read_bytes())
 
+    def minutes(self, run: str) -> float:
+        """The processor time of a run's `train` commands, start-up and validation included."""
+        seconds = (self.output / "logs" / f"train-{run}.seconds").read_text(encoding="utf-8")
+        return sum(map(float, seconds.split())) / 60
+
     def for_each(self, job: Callable[["Study", str], Any], names: Iterable[str]) -> dict[str, Any]:
         names = list(names)
         with ThreadPoolExecutor(self.jobs) as pool:
@@ -55,8 +61,14 @@ class Study:
         log.parent.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, str(TOOLS / f"{tool}.py"), *flags]
         with log.open("ab") as file:
-            if subprocess.call(command, stdout=file, stderr=file, env=os.environ | _ONE_THREAD):
-                sys.exit(f"{tool} {name} did not finish. See {log}.")
+            process = subprocess.Popen(
+                command, stdout=file, stderr=file, env=os.environ | _ONE_THREAD
+            )
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        with log.with_suffix(".seconds").open("a", encoding="utf-8") as file:
+            print(usage.ru_utime + usage.ru_stime, file=file)
+        if process.returncode:
+            sys.exit(f"{tool} {name} did not finish. See {log}.")
         done.write_text(line, encoding="utf-8")
 
 
@@ -68,8 +80,9 @@ def main(description: str | None, *parts: Callable[[Study], None]) -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--only", choices=names, help="One part of the study. Default: all.")
     parser.add_argument("--jobs", type=int, default=2, help="Commands at a time; 3 GB each.")
+    parser.add_argument("--seeds", type=int, default=3, help="For recipe.py's results.")
     options = parser.parse_args()
-    study = Study(options.data.resolve(), options.output.resolve(), options.jobs)
+    study = Study(options.data.resolve(), options.output.resolve(), options.jobs, options.seeds)
     for part in parts:
         if options.only in (None, part.__name__):
             part(study)

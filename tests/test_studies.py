@@ -36,6 +36,15 @@ def test_each_run_on_bccd_has_a_valid_config_of_its_own(load, parsed, tmp_path):
     assert repr(str(tmp_path / "runs/ntg")) in parsed["ntg_then_autoaugment"]
 
 
+def test_each_training_of_the_recipe_study_has_a_valid_config_of_its_own(load, parsed, tmp_path):
+    recipe = load("recipe")
+    for name in recipe.TRAININGS:
+        recipe.train(load("runner").Study(tmp_path, tmp_path), f"cards-{name}-1")
+    assert len(set(parsed.values())) == len(recipe.TRAININGS)
+    assert "IMAGE_SIZE = (256, 192)" in parsed["cards-plain-1"]
+    assert all("SEED = 1" in text for text in parsed.values())
+
+
 def test_each_ct_method_goes_on_from_the_same_warm_start(load, parsed, tmp_path):
     ct = load("ct")
     for name in ct.METHODS:
@@ -56,3 +65,13 @@ def test_only_failed_and_changed_commands_run_again(load, monkeypatch, tmp_path)
         with pytest.raises(SystemExit, match=r"echo-run\.log"):
             study.command("run", "echo", "no")
     assert (tmp_path / "logs/echo-run.log").read_text().split() == ["first", "second", "no", "no"]
+
+
+def test_a_run_s_time_is_the_processor_time_of_all_its_commands(load, monkeypatch, tmp_path):
+    runner = load("runner")
+    monkeypatch.setattr(runner, "TOOLS", tmp_path)
+    (tmp_path / "train.py").write_text("import time\nwhile time.process_time() < 0.2: pass")
+    study = runner.Study(tmp_path, tmp_path)
+    for flag in "first", "second":
+        study.command("run", "train", flag)
+    assert 60 * study.minutes("run") >= 0.39
