@@ -9,7 +9,7 @@
 import statistics
 
 import runner
-from runner import Metrics, Study, percent, print_table
+from runner import Metrics, Study, over_seeds, percent, print_table
 
 SMALL = "IMAGE_SIZE=(192,256)", "EPOCHS=8", "EfficientDet.anchor_scale=3.0", "train.evaluations=2"
 TINY = (
@@ -91,10 +91,6 @@ def sweep(study: Study, run: str) -> Metrics:
     }
 
 
-def over_seeds(values: list[float]) -> str:
-    return percent(statistics.mean(values), [min(values), max(values)] if values[1:] else [])
-
-
 def tuning(study: Study) -> None:
     train_all(study, TUNED)
     print_table("Validation", ["AP", "Mean AP at severity 3"], study.for_each(validate, TUNED))
@@ -107,7 +103,7 @@ def results(study: Study) -> None:
         recipes.setdefault(run.partition("_seed_")[0], []).append(figures)
     columns = list(recipes["vanilla"][0])
     rows = {
-        name: [over_seeds([seed[column] for seed in seeds]) for column in columns]
+        name: [over_seeds([100 * seed[column] for seed in seeds]) for column in columns]
         for name, seeds in recipes.items()
     }
     print_table("Test: the mean over seeds, with their range", columns, rows)

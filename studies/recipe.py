@@ -8,11 +8,10 @@ splits. `paper` compares exact Det-AdvProp with vanilla training for equal epoch
 """
 
 import shutil
-import statistics
 from pathlib import Path
 
 import runner
-from runner import Metrics, Study, percent, print_table
+from runner import Metrics, Study, over_seeds, percent, print_table
 
 # What the recipe makes of IMAGE_SIZE=224. Plain training is given the same.
 CANVASES = {"bccd": (192, 256), "cards": (256, 192), "kangaroo": (192, 256)}
@@ -99,15 +98,10 @@ def print_means(title: str, figures: dict[str, Metrics]) -> None:
         groups.setdefault(run.rpartition("-")[0], []).append(values)
     columns = list(dict.fromkeys(name for values in figures.values() for name in values))
     rows = {
-        name: [_mean([seed[column] for seed in seeds if column in seed]) for column in columns]
+        name: [over_seeds([seed[column] for seed in seeds if column in seed]) for column in columns]
         for name, seeds in groups.items()
     }
     print_table(f"{title}: the mean over seeds, with their range", columns, rows)
-
-
-def _mean(values: list[float]) -> str:
-    spread = f" ({min(values):.1f} to {max(values):.1f})" if values[1:] else ""
-    return f"{statistics.mean(values):.1f}{spread}" if values else ""
 
 
 def ablation(study: Study) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import shlex
+import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -97,3 +98,9 @@ def print_table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[
 def percent(value: float, interval: Iterable[float] = (), sign: str = "") -> str:
     ends = " to ".join(percent(end, sign=sign) for end in interval)
     return f"{100 * value:{sign}.1f}" + (f" ({ends})" if ends else "")
+
+
+def over_seeds(values: Sequence[float]) -> str:
+    """The mean, and the range of several. Empty for none."""
+    spread = f" ({min(values):.1f} to {max(values):.1f})" if values[1:] else ""
+    return f"{statistics.mean(values):.1f}{spread}" if values else ""

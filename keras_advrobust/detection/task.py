@@ -100,7 +100,7 @@ class DetectionTask:
             sets = [without_empty_images(each) for each in sets]
         self.training_set, self.validation_set = sets
         self.training_size = len(self.training_set)
-        self.augmentation, self.anchors_per_box = augmentation, anchors_per_box
+        self.augmentation = augmentation
         names = list(self.training_set.classes.values())
         log.info(
             f"{self.training_size} training images, {len(self.validation_set)} validation images, "
@@ -194,7 +194,7 @@ class DetectionTask:
             seed,
             first_step,
             context,
-            self.anchors_per_box,
+            self.predictor.anchors_per_box,
         )
 
     def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:

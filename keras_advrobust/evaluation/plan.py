@@ -53,6 +53,10 @@ class Plan:
     corrupted: list[Cell]
     corrupted_and_attacked: list[Cell]
 
+    def standard_count(self) -> int:
+        """How many of the corrupted cells count towards mPC."""
+        return sum(cell.corruption in corruptions.NAMES for cell in self.corrupted)
+
     def shifted_cells(self) -> list[Cell]:
         return [Cell(), *self.attacked]
 

@@ -43,8 +43,7 @@ def _corruptions(plan: Plan, results: Mapping[Cell, Tree]) -> Tree:
     grid = _grid(plan, plan.corrupted, results)
     if plan.corrupted_and_attacked:
         grid["attacked"] = _grid(plan, plan.corrupted_and_attacked, results)
-    standard = [cell for cell in plan.corrupted if cell.corruption in corruptions.NAMES]
-    summary = {"partial": len(standard) < _FULL_SWEEP, "P": clean}
+    summary = {"partial": plan.standard_count() < _FULL_SWEEP, "P": clean}
     if not summary["partial"]:
         mean = _standard_mean(grid)
         with np.errstate(divide="ignore", invalid="ignore"):

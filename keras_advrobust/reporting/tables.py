@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_advrobust import corruptions
 from keras_advrobust.evaluation import Evaluation
 from keras_advrobust.exam import Metrics
 from keras_advrobust.reporting.entries import (
@@ -88,10 +87,9 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
                 "patients, and may be too narrow."
             )
     if look_up(metrics, ("corruptions", "partial")):
-        count = sum(cell.corruption in corruptions.NAMES for cell in evaluation.plan.corrupted)
         yield (
-            f"A partial sweep: {count} of the 75 cells. Its mean does not "
-            "compare with published figures."
+            f"A partial sweep: {evaluation.plan.standard_count()} of the 75 cells. Its mean does "
+            "not compare with published figures."
         )
 
 

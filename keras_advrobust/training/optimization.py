@@ -12,9 +12,8 @@ from keras.optimizers import schedules
 from keras_advrobust.errors import UserError
 from keras_advrobust.settings import require_positive
 
-_MUON_UPDATE_SIZE = (
-    0.35  # root mean square at a rate of 1, near Adam's, so that one rate serves both
-)
+# The root mean square at a rate of 1. It is near Adam's, so that one rate serves both.
+_MUON_UPDATE_SIZE = 0.35
 
 
 @dataclasses.dataclass(frozen=True)
