@@ -1,23 +1,88 @@
-"""Walks a data set's folders."""
+"""The one folder walk behind every reader. It passes over hidden files and our own output."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.terminal import log
+
+OUTPUT_LIST = ".keras-advrobust-output"
+"""Names what our commands wrote in its folder, one file or folder to a line."""
 
 
-def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder at or under `folder`, with its files' sorted names. Hidden ones are left out.
+class Listing(NamedTuple):
+    """Sorted names. A link that leads nowhere counts as a file."""
 
-    Follows links, from which data sets are often assembled, but not in circles.
+    folders: list[str]
+    files: list[str]
+
+
+def list_folder(folder: Path) -> Listing:
+    """Raises UserError if the folder cannot be read, since it may not be empty."""
+    try:
+        entries = _entries(folder)
+    except OSError as error:
+        raise UserError(f"The folder {folder} cannot be read: {error.strerror}.") from error
+    listing = Listing([], [])
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        # DirEntry.is_dir raises on a link to itself.
+        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
+            listing.files.append(entry.name)
+        elif not _is_output(folder / entry.name):
+            listing.folders.append(entry.name)
+    return listing
+
+
+def visible_files(
+    folder: Path, problems: list[str] | None = None
+) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder at or under `folder`, with its files' sorted names.
+
+    Follows links, from which data sets are often assembled, but not in circles. A subfolder that
+    cannot be read is left out, and named in `problems` or else in a warning.
     """
-    place = folder.resolve()
-    if place in above or not place.is_dir():
-        return
+    report = log.warning if problems is None else problems.append
+
+    def walk(place: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, list[str]]]:
+        if (target := place.resolve()) in above:
+            return
+        try:
+            listing = list_folder(place)
+        except UserError as error:
+            if not above:
+                raise
+            report(f"{error} It is left out.")
+            return
+        for name in listing.files:
+            if "." not in name and not os.path.exists(place / name):  # noqa: PTH110
+                report(f"The link {place / name} leads nowhere. It is left out.")
+        yield place, listing.files
+        for name in listing.folders:
+            yield from walk(place / name, (*above, target))
+
+    if os.path.isdir(folder):  # noqa: PTH112
+        yield from walk(folder, ())
+
+
+def own_output(folder: Path) -> set[str]:
+    """The names of what our commands wrote directly in `folder`."""
+    path = folder / OUTPUT_LIST
+    return set(path.read_text(encoding="utf-8").splitlines()) if path.is_file() else set()
+
+
+def _entries(folder: Path) -> list[os.DirEntry]:
     with os.scandir(folder) as entries:
-        is_folder = {
-            e.name: e.is_dir() for e in entries if not e.name.startswith((".", "__MACOSX"))
-        }
-    names = sorted(is_folder)
-    yield folder, [name for name in names if not is_folder[name]]
-    for name in filter(is_folder.get, names):
-        yield from visible_files(folder / name, (*above, place))
+        visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    own = own_output(folder)
+    return [entry for entry in visible if entry.name not in own]
+
+
+def _is_output(folder: Path) -> bool:
+    """Whether it is a run folder, or holds our output and nothing else."""
+    try:
+        is_run = (folder / "run.json").is_file() and (folder / "config.gin").is_file()
+        return is_run or (bool(own_output(folder)) and not _entries(folder))
+    except OSError:
+        return False
