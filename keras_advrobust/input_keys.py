@@ -2,58 +2,96 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.terminal import log
 
 _SAMPLE_BYTES = 4096
 _MOST_VALUES_IN_PADDING = 16
+_BMP_AND_TIFF = b"BM", b"II", b"MM"
 
 
-def key_of(name: str, content: BinaryIO) -> str:
-    """A digest of a file's name, size and middle, which survives moving and relabelling."""
+class Keys(NamedTuple):
+    """Two digests of an input, which both survive moving and relabelling."""
+
+    content: str  # the same for a copy under any name; runs record this one
+    named: str  # seeds the input's noise; the runs of release 0.1.0 recorded this one
+
+    def is_in(self, recorded: Collection[str]) -> bool:
+        return self.content in recorded or self.named in recorded
+
+
+def keys_of(name: str, content: BinaryIO) -> Keys:
+    """Digests a file's size and middle, so that a large set need not be read whole."""
     size = content.seek(0, os.SEEK_END)
     content.seek(size // 2)
-    digest = hashlib.sha256(os.fsencode(f"{name}\0{size}\0"))
+    samples = []
     # The middle of an uncompressed volume is the edge of a slice, which is blank in many scans.
     while sample := content.read(_SAMPLE_BYTES):
-        digest.update(sample)
+        samples.append(sample)
         if len(set(sample)) > _MOST_VALUES_IN_PADDING:
             break
-    return digest.hexdigest()[:12]
+    named = _digest(f"{name}\0{size}\0", samples)
+    content.seek(0)
+    # Uncompressed pictures from a fixed camera or a renderer can share both size and middle.
+    if content.read(2) in _BMP_AND_TIFF:
+        samples = [content.read()]
+    return Keys(_digest(f"\0{size}\0", samples), named)
+
+
+def keys_of_path(path: Path) -> Keys:
+    """A folder, such as a DICOM series, is known by its largest file."""
+    if not path.is_dir():
+        with path.open("rb") as content:
+            return keys_of(path.name, content)
+    sizes = {child: child.stat().st_size for child in path.iterdir() if child.is_file()}
+    most = max(sizes.values())
+    largest = [keys_of_path(file) for file in sorted(sizes) if sizes[file] == most]
+    # Slices are often of one size, and a copy may number them differently.
+    return Keys(min(keys.content for keys in largest), largest[-1].named)
 
 
 def key_of_path(path: Path) -> str:
-    """A folder, such as a DICOM series, is known by its largest file."""
-    if path.is_dir():
-        files = (child for child in path.iterdir() if child.is_file())
-        path = max(files, key=lambda file: (file.stat().st_size, file.name))
-    with path.open("rb") as content:
-        return key_of(path.name, content)
+    return keys_of_path(path).named
 
 
-def unseen_indices(keys: Sequence[str], trained_on: Collection[str], origin: object) -> list[int]:
-    """The positions of the keys that are not in `trained_on`. Says how many others there are."""
-    unseen = [index for index, key in enumerate(keys) if key not in trained_on]
+def as_content_keys(recorded: Iterable[str], inputs: Iterable[Keys]) -> set[str]:
+    """`recorded`, with the named key of each of `inputs` replaced by its content key."""
+    content_of = {keys.named: keys.content for keys in inputs}
+    return {content_of.get(key, key) for key in recorded}
+
+
+def unseen_indices(
+    inputs: Sequence[Keys], trained_on: Collection[str], origin: object, problems: list[str]
+) -> list[int]:
+    """The positions of the inputs that are not in `trained_on`."""
+    unseen = [index for index, keys in enumerate(inputs) if not keys.is_in(trained_on)]
     if not unseen:
         raise UserError(
             f"The model trained on all of {origin}. Give other data, "
             "or --split=train (--split=all if it has no splits) to score it regardless."
         )
-    if len(unseen) < len(keys):
-        log.warning(
-            f"Leaving out {len(keys) - len(unseen)} of the {len(keys)} images of {origin}, because "
-            "the model trained on them. --split=train or all takes them too."
+    if len(unseen) < len(inputs):
+        problems.append(
+            f"Leaving out {len(inputs) - len(unseen)} of the {len(inputs)} images of {origin}, "
+            "because the model trained on them. --split=train or all takes them too."
         )
     return unseen
 
 
-def warn_if_validated_on(keys: set[str], validated_on: Collection[str], origin: object) -> None:
-    if count := len(keys.intersection(validated_on)):
-        log.warning(
-            f"Training validated on {count} of these {len(keys)} inputs of {origin}. They chose "
-            "the model, so its figures are optimistic."
-        )
+def validation_overlap(
+    inputs: Collection[Keys], validated_on: Collection[str], origin: object
+) -> list[str]:
+    """A problem, if some of the inputs chose the model."""
+    count = sum(keys.is_in(validated_on) for keys in inputs)
+    problem = (
+        f"Training validated on {count} of these {len(inputs)} inputs of {origin}. They chose "
+        "the model, so its figures are optimistic."
+    )
+    return [problem] if count else []
+
+
+def _digest(prefix: str, samples: Iterable[bytes]) -> str:
+    return hashlib.sha256(os.fsencode(prefix) + b"".join(samples)).hexdigest()[:12]

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -11,6 +11,7 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_advrobust.exam import Conventions, Exam, ExamData, Metrics
+from keras_advrobust.input_keys import Keys
 from keras_advrobust.step import TrainingStep
 
 InputContext: TypeAlias = tf.distribute.InputContext
@@ -55,6 +56,15 @@ class Stage:
     rate_factor: float = 1.0
 
 
+@dataclasses.dataclass(frozen=True)
+class TrainingInputs:
+    """Each input's keys, with its labels in any form that changes when they do."""
+
+    train: Sequence[tuple[Keys, bytes]]
+    val: Sequence[tuple[Keys, bytes]]
+    unreadable: Sequence[str] = ()  # names the inputs that were left out
+
+
 class Predictor(Protocol):
     """A trained network with its classes, preprocessing and postprocessing."""
 
@@ -92,7 +102,12 @@ class Task(Protocol):
     def choices(self) -> dict[str, Any]:
         """What the task took from its data and a resumed run must keep, as JSON values."""
 
-    def restore_choices(self, choices: dict[str, Any]) -> None: ...
+    def restore(
+        self, choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
+    ) -> None:
+        """Takes on a stored run's choices, which may be empty, and the splits that it had."""
+
+    def inputs(self) -> TrainingInputs: ...
 
     def batches(
         self,

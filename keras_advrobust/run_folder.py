@@ -49,6 +49,15 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return (self.checkpoints / "checkpoint").is_file()
 
+    def has_sound_model(self) -> bool:
+        if not self.best_model.is_file():
+            return False
+        try:
+            with local_copy(self.best_model) as file, zipfile.ZipFile(file) as archive:
+                return archive.testzip() is None
+        except zipfile.BadZipFile:
+            return False
+
     def checkpoint_step(self) -> int:
         latest = tf.train.get_checkpoint_state(str(self.checkpoints))
         return int(latest.model_checkpoint_path.rpartition("-")[2]) if latest else 0

@@ -26,6 +26,7 @@ from keras_advrobust.reading.images import read_image
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.tf32 import without_tf32
 from keras_advrobust.training import train
+from keras_advrobust.training.history import History
 from keras_advrobust.training.loop import _phases
 from keras_advrobust.training.plan import plan_run
 from keras_advrobust.training.state import TrainingState
@@ -47,8 +48,9 @@ class Experiment:
         self.settings = given = types.SimpleNamespace(**settings.arguments)
         steps = given.steps or math.ceil(given.epochs * self.task.training_size / given.batch_size)
         with tempfile.TemporaryDirectory() as unused:
-            self.plan = plan_run(self.task.stages, RunFolder(unused), steps, None)
-        phases = list(_phases(self.task, self.plan, given.optimization, given.batch_size))
+            self.plan = plan_run(self.task.stages, RunFolder(unused), steps, History(), None)
+        sizes = given.batch_size, self.task.training_size
+        phases = list(_phases(self.task, self.plan, given.optimization, *sizes))
         self.state = TrainingState(phases, given.average_decay, given.execution)
 
     def score(self, batch: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:

@@ -24,7 +24,7 @@ from keras_advrobust.classification.signatures import classifier_signatures
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Conventions, ExamData
 from keras_advrobust.files import any_path
-from keras_advrobust.input_keys import warn_if_validated_on
+from keras_advrobust.input_keys import validation_overlap
 from keras_advrobust.interfaces import Metrics, Prediction, Signature
 from keras_advrobust.prediction.streams import answer_of, named_records
 from keras_advrobust.terminal import log, warn_of
@@ -135,11 +135,14 @@ class SliceClassifier:
             images=data.images,
             rename_classes=self.renamed_classes,
             trained_on=data.trained_on,
+            validated_on=data.validated_on,
+        )
+        problems += validation_overlap(
+            [keys for keys, _ in slices.inputs], data.validated_on, data.path
         )
         for problem in problems:
             log.warning(problem)
-        warn_if_validated_on(slices.input_keys(), data.validated_on, data.path)
-        return ClassificationExam(self.classifier, self._saliency, slices)
+        return ClassificationExam(self.classifier, self._saliency, slices, problems)
 
     def signatures(self) -> Mapping[str, Signature]:
         return classifier_signatures(self.network, self.class_names, self.preprocessing)

@@ -1,7 +1,7 @@
 """CT classification, as the training loop sees it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,15 @@ from keras_advrobust.backbones.visformer import Visformer
 from keras_advrobust.classification import scoring
 from keras_advrobust.classification.augmentations import Augmentation
 from keras_advrobust.classification.curriculum import Curriculum
-from keras_advrobust.classification.data.datasets import load_training_data
+from keras_advrobust.classification.data.datasets import TrainingData, load_training_data
 from keras_advrobust.classification.data.loading import load_input
 from keras_advrobust.classification.data.pipeline import training_batches
 from keras_advrobust.classification.data.preprocessing import Preprocessing
+from keras_advrobust.classification.data.splits import KnownSplits
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import any_path
-from keras_advrobust.interfaces import InputContext, Metrics, Stage
+from keras_advrobust.interfaces import InputContext, Metrics, Stage, TrainingInputs
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.settings import require_count, require_data
 from keras_advrobust.terminal import log
@@ -74,57 +75,66 @@ class ClassificationTask:
     ) -> None:
         check_epsilon(epsilon)
         require_count("ClassificationTask.validation_slices", validation_slices)
+        preprocessing = preprocessing or Preprocessing()
+        size = preprocessing.size
+        source = _load(init_from, size) if init_from else None
         loaded = load_training_data(
             require_data(data),
-            preprocessing or Preprocessing(),
+            preprocessing,
             val_data=any_path(val_data) if val_data else None,
             images=any_path(images) if images else None,
             merge_classes=merge_classes,
             rename_classes=rename_classes,
+            known=source and KnownSplits(source.trained_on, source.validated_on),
         )
         for problem in loaded.problems:
             log.warning(problem)
-        log.info(
-            f"{len(loaded.train)} training slices, {len(loaded.val)} for validation and "
-            f"{len(loaded.test)} kept for testing. Classes: {', '.join(loaded.class_names)}."
-        )
         self.flip, self.augmentation = flip, augmentation
-        self.training_set = loaded.train
-        self.validation_set = loaded.val.at_most(validation_slices)
-        self.training_size = len(loaded.train)
-        names, size = loaded.class_names, loaded.preprocessing.size
-        trained_on = loaded.train.input_keys()
-        if init_from:
-            source = _load(init_from, size)
+        self._validation_slices = validation_slices
+        names = loaded.class_names
+        if source:
             network = _with_classes(source, names)
-            trained_on |= source.trained_on
         elif backbone_weights:
             network = network_class.from_timm(backbone_weights, len(names), size)
         else:
             network = network_class(len(names), size)
-        helper = None
-        if helper_from:
-            source = _load(helper_from, size)
-            if list(source.class_names) != list(names):
-                raise UserError(f"The helper in {helper_from} has other classes than the data.")
-            helper = source.network
-            trained_on |= source.trained_on
-        seen = trained_on, loaded.val.input_keys()
+        helper = _load(helper_from, size) if helper_from else None
+        if helper and list(helper.class_names) != list(names):
+            raise UserError(f"The helper in {helper_from} has other classes than the data.")
+        self._inherited = {key for x in (source, helper) if x for key in x.trained_on}
         self.predictor = SliceClassifier(
-            network, names, loaded.preprocessing, epsilon, rename_classes, *seen
+            network, names, loaded.preprocessing, epsilon, rename_classes
         )
         curriculum = curriculum or Curriculum()
         if curriculum.clean_share == 1:
             self.score_path = "clean", "balanced_accuracy"
-        self.stages: Sequence[Stage] = curriculum.stages(
-            network, epsilon, seed, self.training_size, helper
+        self._make_stages = lambda count: curriculum.stages(
+            network, epsilon, seed, count, helper.network if helper else None
         )
+        self._use(loaded)
 
     def choices(self) -> dict[str, Any]:
-        return {}
+        return {"test_inputs": sorted(self._data.test.input_keys())}
 
-    def restore_choices(self, choices: dict[str, Any]) -> None:
-        pass
+    def restore(
+        self, choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
+    ) -> None:
+        data = self._data.split_again(
+            KnownSplits(trained_on, validated_on, choices.get("test_inputs"))
+        )
+        if (data.train.samples, data.val.samples) != (
+            self._data.train.samples,
+            self._data.val.samples,
+        ):
+            log.info("The run keeps the splits that it had.")
+            self._use(data)
+
+    def inputs(self) -> TrainingInputs:
+        train, val = (
+            [(keys, str(label).encode()) for keys, label in slices.inputs]
+            for slices in (self._data.train, self._data.val)
+        )
+        return TrainingInputs(train, val, self._data.unreadable)
 
     def batches(
         self,
@@ -177,6 +187,17 @@ class ClassificationTask:
     def write_summaries(self, batch: object) -> None:
         images, _ = next(scoring.chunks(self.validation_set.at_most(_PICTURES)))
         tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
+
+    def _use(self, data: TrainingData) -> None:
+        log.info(
+            f"{len(data.train)} training slices, {len(data.val)} for validation and "
+            f"{len(data.test)} kept for testing. Classes: {', '.join(data.class_names)}."
+        )
+        self._data, self.training_set, self.training_size = data, data.train, len(data.train)
+        self.validation_set = data.val.at_most(self._validation_slices)
+        self.predictor.trained_on = data.train.input_keys() | self._inherited
+        self.predictor.validated_on = data.val.input_keys()
+        self.stages: Sequence[Stage] = self._make_stages(self.training_size)
 
 
 def _load(folder: str | Path, size: tuple[int, int]) -> SliceClassifier:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from keras_advrobust.detection import pretrained
 from keras_advrobust.detection.attack_probe import AttackProbe
 from keras_advrobust.detection.data import anchor_fit
 from keras_advrobust.detection.data.class_subset import select_classes, without_empty_images
+from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
+from keras_advrobust.detection.data.problems import unreadable_names
 from keras_advrobust.detection.data.splits import open_for_training
 from keras_advrobust.detection.det_advprop import DetAdvProp
 from keras_advrobust.detection.detector import Detector
@@ -26,7 +28,8 @@ from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.detection.targets import Targets
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import any_path, local_copy
-from keras_advrobust.interfaces import InputContext, Metrics, Stage
+from keras_advrobust.input_keys import Keys
+from keras_advrobust.interfaces import InputContext, Metrics, Stage, TrainingInputs
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.split_batch_norm import with_all_branches
 from keras_advrobust.reading import images as image_files
@@ -109,7 +112,7 @@ class DetectionTask:
         if fit_canvas:
             size = anchor_fit.fit_canvas(self.training_set, image_size)
 
-        trained_on = {image.key for image in self.training_set.images}
+        trained_on = {image.fingerprint for image in self.training_set.images}
         run = RunFolder(init_from) if init_from else None
         if run is not None:
             if run.is_run():
@@ -157,7 +160,7 @@ class DetectionTask:
             size,
             max_detections=max_detections,
             trained_on=trained_on,
-            validated_on={image.key for image in self.validation_set.images},
+            validated_on={image.fingerprint for image in self.validation_set.images},
             loss="quality" if isinstance(self.model.detection_loss, QualityLoss) else "focal",
             anchors_per_box=anchors_per_box,
         )
@@ -167,14 +170,30 @@ class DetectionTask:
         anchors = {"anchor_scale": network.anchor_scale, "anchor_ratios": [*network.anchor_ratios]}
         return {"image_size": [*self.predictor.image_size], **anchors}
 
-    def restore_choices(self, choices: dict[str, Any]) -> None:
-        if choices != self.choices():
+    def restore(
+        self, choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
+    ) -> None:
+        # When images come or go, the held-out part can take in one that the run trained on.
+        validation = self.validation_set
+        kept = [
+            index
+            for index, image in enumerate(validation.images)
+            if image.keys.is_in(validated_on) or not image.keys.is_in(trained_on)
+        ]
+        self.validation_set = validation.subset(kept, validation.origin)
+        self.predictor.validated_on = {image.fingerprint for image in self.validation_set.images}
+        if choices and choices != self.choices():
             log.info(f"The data has changed a little, but the run keeps its own {choices}.")
             network = self.predictor.network
             network.anchor_scale = choices["anchor_scale"]
             network.anchor_ratios = tuple(choices["anchor_ratios"])
             size = height_and_width(choices["image_size"])
             self.predictor = dataclasses.replace(self.predictor, image_size=size)
+
+    def inputs(self) -> TrainingInputs:
+        sets = self.training_set, self.validation_set
+        unreadable = dict.fromkeys(name for x in sets for name in unreadable_names(x.problems))
+        return TrainingInputs(_labels(sets[0]), _labels(sets[1]), list(unreadable))
 
     def batches(
         self,
@@ -221,3 +240,12 @@ class DetectionTask:
             tf.summary.image(f"detections/{number}", np.asarray(picture)[None])
         if self.model.attacks:
             self._probe.write_summaries(*batch)
+
+
+def _labels(dataset: DetectionSet) -> list[tuple[Keys, bytes]]:
+    """Each image's boxes in sorted order, so that the order in a label file makes no difference."""
+    tables = (np.column_stack([x.boxes, x.classes, x.crowd]) for x in dataset.images)
+    return [
+        (image.keys, table[np.lexsort(table.T)].tobytes())
+        for image, table in zip(dataset.images, tables, strict=True)
+    ]

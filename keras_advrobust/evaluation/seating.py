@@ -1,7 +1,5 @@
 """Puts models before the same images."""
 
-import logging.handlers
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +8,6 @@ from keras_advrobust.evaluation.cache import CellCache, digest
 from keras_advrobust.evaluation.sweep import Sitting
 from keras_advrobust.exam import Cell, Exam, ExamData
 from keras_advrobust.interfaces import Predictor
-from keras_advrobust.terminal import log
 
 
 def seat(
@@ -21,15 +18,8 @@ def seat(
     cells: list[Cell],
     title_suffix: str = "",
 ) -> dict[str, Sitting]:
-    # A reader of the report must see what the terminal was told.
-    warnings = logging.handlers.BufferingHandler(sys.maxsize)
-    warnings.setLevel(logging.WARNING)
-    log.addHandler(warnings)
-    try:
-        exams = {name: model.open_exam(data) for name, model in models.items()}
-    finally:
-        log.removeHandler(warnings)
-    problems = list(dict.fromkeys(record.getMessage() for record in warnings.buffer))
+    exams = {name: model.open_exam(data) for name, model in models.items()}
+    problems = list(dict.fromkeys(text for exam in exams.values() for text in exam.problems))
     _require_comparable(exams, data)
     sittings = {}
     for name, whole in exams.items():

@@ -1,9 +1,6 @@
 """The evaluator that Orbit's Controller drives."""
 
-import functools
-import operator
 from collections.abc import Iterator
-from typing import Any
 
 import orbit
 import tensorflow as tf
@@ -15,7 +12,7 @@ from keras_advrobust.layers.precision import precision
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.terminal import log
 from keras_advrobust.tf32 import without_tf32
-from keras_advrobust.training.history import History
+from keras_advrobust.training.history import History, score_in
 from keras_advrobust.training.state import TrainingState
 
 
@@ -23,11 +20,16 @@ class Evaluator(orbit.AbstractEvaluator):
     """Validates the averaged weights in float32, and keeps the last and the latest stage's best."""
 
     def __init__(
-        self, task: Task, state: TrainingState, run: RunFolder, sample: tf.data.Dataset
+        self,
+        task: Task,
+        state: TrainingState,
+        run: RunFolder,
+        sample: tf.data.Dataset,
+        history: History,
     ) -> None:
         super().__init__()
         self._task, self._state, self._run, self._sample = task, state, run, sample
-        self.history = History.of(run)
+        self.history = history
 
     @without_tf32()
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, float]:
@@ -35,22 +37,28 @@ class Evaluator(orbit.AbstractEvaluator):
         stage = self._state.phase_at(step).name
         with self._state.average.swapped_in(), precision(task.predictor.network, "float32"):
             metrics = task.validate()
-            score: Any = functools.reduce(operator.getitem, task.score_path, metrics)
+            score = score_in(metrics, task.score_path)
             is_best = self.history.add(step, stage, score, metrics.get("collapsed", False))
             if is_chief():
                 self._save(metrics | {"step": step, "stage": stage}, is_best)
             task.write_summaries(self._sample.get_single_element())
         name = " ".join(task.score_path).replace("_", " ")
-        log.info(f"Step {step}: validation {name} {100 * score:.1f}{' (best)' if is_best else ''}")
+        remark = " (best)" if is_best and score else ""
+        log.info(f"Step {step}: validation {name} {100 * score:.1f}{remark}")
         return dict(_scalars(metrics))
 
     def is_up_to_date(self) -> bool:
         return any(entry["step"] == self._state.step for entry in self.history)
 
-    def warn_if_an_earlier_stage_was_better(self) -> None:
+    def warn_of_a_poor_model(self) -> None:
         history = self.history
         top = history.best_of_all_stages()
-        if top["stage"] != history[-1]["stage"]:
+        if not top["score"] or top["collapsed"]:
+            log.warning(
+                "The model has learnt nothing. If the loss in TensorBoard rose, lower "
+                "LEARNING_RATE. If it was still falling, train for longer."
+            )
+        elif top["stage"] != history[-1]["stage"]:
             log.warning(
                 f"The saved model is the {history[-1]['stage']} stage's best, but {top['stage']} "
                 f"training had scored higher: {100 * top['score']:.1f} at step {top['step']}. "

@@ -18,15 +18,16 @@ from keras_advrobust.settings import require_count, require_positive
 from keras_advrobust.terminal import log
 from keras_advrobust.training.evaluator import Evaluator
 from keras_advrobust.training.execution import Execution
+from keras_advrobust.training.history import History
 from keras_advrobust.training.optimization import Optimization
-from keras_advrobust.training.plan import Plan, plan_run
+from keras_advrobust.training.plan import Plan, is_finished, plan_run
 from keras_advrobust.training.progress import training_progress
+from keras_advrobust.training.resuming import data_record, restore_task
 from keras_advrobust.training.run_lock import locked
 from keras_advrobust.training.state import Phase, TrainingState
 from keras_advrobust.training.trainer import Trainer
 
 _MOST_STEPS_PER_SUMMARY = 100
-_SAME_DATA_SHARE = 0.9  # leaves room to mend or remove a few images before resuming
 
 
 def train(
@@ -64,31 +65,46 @@ def train(
         require_count("train.patience", patience)
     if steps is None:
         require_positive("EPOCHS", epochs)
-        steps = math.ceil(epochs * task.training_size / batch_size)
-    require_count("STEPS", steps)
+    else:
+        require_count("STEPS", steps)
     execution = (execution or Execution()).decided(task.predictor.network, batch_size)
     strategy = tf.distribute.get_strategy()
 
     with _holding(run), precision(task.predictor.network, execution.precision):
-        plan = plan_run(task.stages, run, steps, patience)
-        phases = list(_phases(task, plan, optimization or Optimization(), batch_size))
+        manifest = run.read_manifest() if run.has_checkpoint() else {}
+        has_changed = bool(manifest) and restore_task(task, run, manifest)
+        # A few images more or less must not change the schedule of a run that has begun.
+        epoch_size = manifest.get("epoch_size", task.training_size)
+        steps = steps or math.ceil(epochs * epoch_size / batch_size)
+        history = History.of(run, task.score_path)
+        if has_changed:
+            _check_changed_data(run, is_finished(run, history, steps, patience))
+        plan = plan_run(task.stages, run, steps, history, patience)
+        optimization = optimization or Optimization()
+        phases = list(_phases(task, plan, optimization, batch_size, epoch_size))
         state = TrainingState(phases, average_decay, execution)
-        first_step = _start_or_resume(run, state, task)
+        if manifest:
+            state.restore(run.checkpoints)
+            log.info(f"Resuming {run.path} at step {state.step}.")
+        first_step = state.step
         last_stage_start = sum(plan.stage_steps[:-1])
         batches = strategy.distribute_datasets_from_function(
             lambda context: task.batches(batch_size, seed, first_step, context, last_stage_start)
         )
         sample = task.batches(batch_size, seed, 0).take(1)
-        evaluator = Evaluator(task, state, run, sample)
+        evaluator = Evaluator(task, state, run, sample, history)
         if len(distributed.from_each_worker(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
         if distributed.is_chief():
-            run.create(config, task.predictor, plan._asdict() | {"choices": task.choices()})
+            record = plan._asdict() | data_record(task) | {"epoch_size": epoch_size}
+            run.create(config, task.predictor, record)
         execution.report(phases[-1].model, batch_size)
         with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
             trainer = Trainer(state, batches, batch_size, run, on_step)
             _run(trainer, evaluator, state, run, plan, evaluations, patience)
-    evaluator.warn_if_an_earlier_stage_was_better()
+    if state.step == first_step:
+        log.info("The run had finished already. Raise EPOCHS or STEPS to train it further.")
+    evaluator.warn_of_a_poor_model()
     distributed.from_each_worker(0)  # waits for the chief to finish writing
     return json.loads(run.metrics.read_bytes())
 
@@ -145,14 +161,16 @@ def _holding(run: RunFolder) -> Iterator[None]:
         yield
 
 
-def _phases(task: Task, plan: Plan, optimization: Optimization, batch_size: int) -> Iterator[Phase]:
+def _phases(
+    task: Task, plan: Plan, optimization: Optimization, batch_size: int, epoch_size: int
+) -> Iterator[Phase]:
     for stage, length in zip(task.stages, plan.stage_steps, strict=True):
         further = plan.further_steps if stage is task.stages[-1] else []
         if length:
             optimizer = optimization.build(
                 batch_size,
                 length,
-                task.training_size / batch_size,
+                epoch_size / batch_size,
                 task.backbone_variables,
                 stage.rate_factor,
                 further,
@@ -161,24 +179,10 @@ def _phases(task: Task, plan: Plan, optimization: Optimization, batch_size: int)
             yield Phase(stage.name, stage.make_model(length), optimizer, length + sum(further))
 
 
-def _start_or_resume(run: RunFolder, state: TrainingState, task: Task) -> int:
-    if not run.has_checkpoint():
-        return 0
-    manifest, predictor = run.read_manifest(), task.predictor
-    is_same_data = _are_alike(set(manifest["trained_on"]), predictor.trained_on)
-    if not is_same_data or manifest["classes"] != predictor.metadata()["classes"]:
-        raise UserError(f"{run.path} was trained on other data. Choose another --model_dir.")
-    if not _are_alike(set(manifest["validated_on"]), predictor.validated_on):
+def _check_changed_data(run: RunFolder, has_finished: bool) -> None:
+    if has_finished:
         raise UserError(
-            f"{run.path} was validated on other data, so its best score would not compare. "
-            f"Choose another --model_dir, with INIT_FROM='{run.path}' to go on from its best model."
+            f"{run.path} has finished, and its images or labels have changed since. To train on "
+            f"them, choose another --model_dir, with INIT_FROM='{run.path}' to start from it."
         )
-    predictor.trained_on |= set(manifest["trained_on"])
-    task.restore_choices(manifest.get("choices", task.choices()))
-    state.restore(run.checkpoints)
-    log.info(f"Resuming {run.path} at step {state.step}.")
-    return state.step
-
-
-def _are_alike(before: set[str], now: set[str]) -> bool:
-    return len(before & now) >= _SAME_DATA_SHARE * max(len(before), len(now))
+    log.warning("Some images or labels have changed since this run began. It goes on with them.")

@@ -34,13 +34,23 @@ class Plan(NamedTuple):
         return sorted(ends | {step for step in even if all(abs(step - e) > margin for e in ends)})
 
 
-def plan_run(stages: Sequence[Stage], run: RunFolder, steps: int, patience: int | None) -> Plan:
+def is_finished(run: RunFolder, history: History, steps: int, patience: int | None) -> bool:
+    """Whether a stored run has ended, and `steps` asks for no more than it was given."""
+    plan = _stored_plan(run)
+    has_ended = run.checkpoint_step() == plan.steps or history.has_stalled(
+        plan.latest_start, patience
+    )
+    return has_ended and steps <= plan.steps
+
+
+def plan_run(
+    stages: Sequence[Stage], run: RunFolder, steps: int, history: History, patience: int | None
+) -> Plan:
     """A run that goes on keeps its stages. A new length changes only the one that comes last."""
     planned = [math.floor(stage.share * steps) for stage in stages[:-1]]
     if not run.has_checkpoint():
         return Plan([*planned, steps - sum(planned)], [])
-    manifest = run.read_manifest()
-    plan = Plan(manifest["stage_steps"], manifest["further_steps"])
+    plan = _stored_plan(run)
     earlier, done = plan.stage_steps[:-1], run.checkpoint_step()
     if steps == plan.steps and len(earlier) == len(planned):
         return plan
@@ -56,10 +66,15 @@ def plan_run(stages: Sequence[Stage], run: RunFolder, steps: int, patience: int 
             f"{run.path} holds a run whose stages do not suit this length. "
             "Choose another --model_dir."
         )
-    has_stopped = steps > plan.steps and History.of(run).has_stalled(plan.latest_start, patience)
-    is_finished = has_stopped or done == plan.steps
-    end = done if is_finished else steps
+    has_stopped = steps > plan.steps and history.has_stalled(plan.latest_start, patience)
+    has_ended = has_stopped or done == plan.steps
+    end = done if has_ended else steps
     (plan.further_steps or plan.stage_steps)[-1] = end - plan.latest_start
-    if is_finished:
+    if has_ended:
         plan.further_steps.append(steps - done)
     return plan
+
+
+def _stored_plan(run: RunFolder) -> Plan:
+    manifest = run.read_manifest()
+    return Plan(manifest["stage_steps"], manifest["further_steps"])

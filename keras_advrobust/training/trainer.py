@@ -1,6 +1,8 @@
 """The trainer that Orbit's Controller drives."""
 
+import collections
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,6 +20,10 @@ from keras_advrobust.training.state import TrainingState
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 _MOST_LOST_GRADIENTS = 0.01
+# Training has diverged if the median of the latest losses is this many times the stage's first.
+_MOST_LOSS_GROWTH = 100
+_LATEST_LOSSES = 9
+_NOT_FINITE = "the loss or the weights became NaN or infinite"
 
 
 class Trainer(orbit.AbstractTrainer):
@@ -37,15 +43,17 @@ class Trainer(orbit.AbstractTrainer):
         self._batch_size = batch_size
         self._saved_at = time.monotonic()
         self._has_warned = False
+        self._first_losses: dict[str, float] = {}  # by stage
+        self._growths: collections.deque[float] = collections.deque(maxlen=_LATEST_LOSSES)
         self.stop_request = StopRequest()
 
     def train(self, num_steps: tf.Tensor) -> dict[str, float]:
-        model, started = self._state.next_phase().model, time.monotonic()
+        (stage, model, *_), started = self._state.next_phase(), time.monotonic()
         model.reset_metrics()
         for _ in range(int(num_steps)):
-            logs = self._state.take_step(next(self._batches))
+            logs = self._state.take_step(self._next_batch())
             loss = float(logs["loss"])
-            self._require(math.isfinite(loss))
+            self._check_loss(stage, loss)
             self._on_step(loss)
             if signal := self.stop_request.agreed_signal():
                 self.save_checkpoint()
@@ -60,10 +68,28 @@ class Trainer(orbit.AbstractTrainer):
         }
 
     def save_checkpoint(self) -> None:
-        self._require(self._state.average.is_finite())
+        if not self._state.average.is_finite():
+            raise self._divergence(_NOT_FINITE)
         if is_chief():
             self._state.save(self._run.checkpoints)
         self._saved_at = time.monotonic()
+
+    def _next_batch(self) -> Any:
+        try:
+            return next(self._batches)
+        except tf.errors.OpError:  # as when an image is deleted during the run
+            if self._state.step:
+                self.save_checkpoint()
+                log.info(f"Saved step {self._state.step}. The same command resumes from it.")
+            raise
+
+    def _check_loss(self, stage: str, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise self._divergence(_NOT_FINITE)
+        first = self._first_losses.setdefault(stage, loss)
+        self._growths.append(loss / max(first, 1))
+        if statistics.median_low(self._growths) > _MOST_LOSS_GROWTH:
+            raise self._divergence(f"the loss rose from {first:.3g} to {loss:.3g}")
 
     def _warn_of_a_weak_attack(self, lost: float) -> None:
         # The loss scale takes some steps to come down to where nothing overflows.
@@ -75,12 +101,10 @@ class Trainer(orbit.AbstractTrainer):
                 "weakens it. Use PRECISION='bfloat16' or 'float32'."
             )
 
-    def _require(self, is_finite: bool) -> None:
-        if is_finite:
-            return
+    def _divergence(self, sign: str) -> UserError:
         message = (
-            f"Training diverged at step {self._state.step}: the loss or the weights became "
-            "NaN or infinite. Lower LEARNING_RATE or raise BATCH_SIZE."
+            f"Training diverged at step {self._state.step}: {sign}. "
+            "Lower LEARNING_RATE or raise BATCH_SIZE."
         )
         if self._run.has_checkpoint():
             message += f" The last good checkpoint in {self._run.checkpoints} is kept."
@@ -89,4 +113,4 @@ class Trainer(orbit.AbstractTrainer):
                 f" To go on from the best model, set INIT_FROM='{self._run.path}' "
                 "and choose a new --model_dir."
             )
-        raise UserError(message)
+        return UserError(message)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification import CleanTraining
 from keras_advrobust.distributed import worker_share
-from keras_advrobust.interfaces import Stage
+from keras_advrobust.interfaces import Stage, TrainingInputs
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.training import Optimization, train
 
@@ -43,8 +43,11 @@ class ToyTask:
         )
         self.stages = [Stage("clean", lambda steps: CleanTraining(self.network))]
 
-    def restore_choices(self, choices):
+    def restore(self, choices, trained_on, validated_on):
         pass
+
+    def inputs(self):
+        return TrainingInputs([], [])
 
     def batches(self, batch_size, seed, first_step, context=None, last_stage_start=0):
         samples = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).repeat()

@@ -1,8 +1,10 @@
 """Reads a CT data set for training, for evaluation or to describe it."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from keras_advrobust.classification.data.class_names import match_classes, name_classes
@@ -13,10 +15,16 @@ from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.scans import Scan, read_scans
 from keras_advrobust.classification.data.slice_set import Sample, SliceSet
 from keras_advrobust.classification.data.slice_store import SliceStore
-from keras_advrobust.classification.data.splits import assign_splits, find_leaks, with_patients
+from keras_advrobust.classification.data.splits import (
+    KnownSplits,
+    assign_splits,
+    find_leaks,
+    with_patients,
+)
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.files import AnyPath
-from keras_advrobust.input_keys import key_of_path, unseen_indices
+from keras_advrobust.input_keys import Keys, keys_of_path, unseen_indices
+from keras_advrobust.reading.damage import are_too_many
 from keras_advrobust.reading.split_names import SPLITS, split_named
 
 
@@ -28,6 +36,8 @@ class TrainingData:
     class_names: Sequence[str]
     preprocessing: Preprocessing  # the one to store, with the meaning of 16-bit values settled
     problems: Sequence[str]  # for the user: leaks, and what was left out or assumed
+    unreadable: Sequence[str]  # a message for each input that was left out
+    split_again: Callable[[KnownSplits], "TrainingData"]  # without reading the files again
 
 
 def load_training_data(
@@ -38,6 +48,7 @@ def load_training_data(
     images: AnyPath | None = None,
     merge_classes: Sequence[Sequence[str]] = (),
     rename_classes: Mapping[str, str] | None = None,
+    known: KnownSplits | None = None,
 ) -> TrainingData:
     """Reads, checks and splits `data`: class folders, a CSV index or MosMed's folder.
 
@@ -46,6 +57,7 @@ def load_training_data(
         images: The folder from which a CSV index's paths start.
         merge_classes: Groups of labels that each become one class, as [("CT-3", "CT-4")].
         rename_classes: New names for labels, as {"1": "COVID"}. Applied before merging.
+        known: A stored run's splits, which those that are made must keep.
     """
     problems: list[str] = []
     entries = read_index(data, images, rename_classes, problems)
@@ -61,15 +73,21 @@ def load_training_data(
         entries = [entry for entry in entries if entry.split != "val"]
         entries += _as_validation(read_index(val_data, images, rename_classes, problems), val_data)
     reading = _Reading(entries, class_names, preprocessing, problems)
-    splits = reading.checked_splits()
-    for name in ("train", "val"):
-        if not splits[name]:
-            raise UserError(
-                f"{data} leaves nothing for the {name} split. Give a train split with at least "
-                "three patients in a class, or give the train and val splits yourself."
-            )
-    train, val, test = (reading.slice_set(splits[name]) for name in SPLITS)
-    return TrainingData(train, val, test, class_names, reading.preprocessing, problems)
+
+    def split(known: KnownSplits | None) -> TrainingData:
+        found = list(problems)
+        splits = reading.checked_splits(found, known)
+        for name in ("train", "val"):
+            if not splits[name]:
+                raise UserError(
+                    f"{data} leaves nothing for the {name} split. Give a train split with at least "
+                    "three patients in a class, or give the train and val splits yourself."
+                )
+        train, val, test = (reading.slice_set(splits[name]) for name in SPLITS)
+        rest = reading.preprocessing, found, reading.failures, split
+        return TrainingData(train, val, test, class_names, *rest)
+
+    return split(known)
 
 
 def load_evaluation_data(
@@ -81,29 +99,31 @@ def load_evaluation_data(
     images: AnyPath | None = None,
     rename_classes: Mapping[str, str] | None = None,
     trained_on: Collection[str] = (),
+    validated_on: Collection[str] = (),
 ) -> tuple[SliceSet, list[str]]:
     """The slices of one split, labelled with a model's classes, and the problems found.
 
     `split` is train, val, test or all. One that the data does not give is made as in training.
     None means test, except for data that gives no such split and is new to the model: all of that.
-    Inputs whose keys are in `trained_on` are left out, unless `split` is train or all.
+    Inputs whose keys are in `trained_on` are left out, unless `split` is train or all. Leaks from
+    those and from `validated_on` are among the problems.
     """
     problems: list[str] = []
     entries = read_index(data, images, rename_classes, problems)
     given = {entry.split for entry in entries}
+    keys = _readable_keys(entries) if trained_on else {}
+    is_own = any(each.is_in(trained_on) for each in keys.values())
     if split is None and "test" not in given:
-        # Of its own data, "all" would include the slices that selected the model.
-        is_own = any(key_of_path(e.path) in trained_on for e in entries if e.path.exists())
-        name = "test" if is_own else "all"
+        name = "test" if is_own else "all"  # "all" would include the slices that chose the model
     else:
         name = _checked_split(split or "test")
-    if name in given:
-        entries = [entry for entry in entries if entry.split == name]
-    reading = _Reading(entries, class_names, preprocessing, problems)
+    chosen = [entry for entry in entries if entry.split == name] if name in given else entries
+    reading = _Reading(chosen, class_names, preprocessing, problems)
+    known = KnownSplits(trained_on, validated_on, None) if is_own else None
     if name in given or name == "all":
         scans = with_patients(reading.scans)
     else:
-        scans = assign_splits(reading.scans, problems)[name]
+        scans = assign_splits(reading.scans, problems, known)[name]
         if not scans:
             raise UserError(f"{data} has no {name} split, and none can be made. Use --split=all.")
         problems.append(
@@ -111,8 +131,11 @@ def load_evaluation_data(
             f"{len(entries)} inputs. --split=all takes them all."
         )
     if trained_on and not (split and name in ("train", "all")):
-        keys = [key_of_path(scan.entry.path) for scan in scans]
-        scans = [scans[index] for index in unseen_indices(keys, trained_on, data)]
+        if known and name in ("val", "test"):
+            seen = _seen_scans(reading, entries, scans, keys, known)
+            problems += find_leaks(seen | {name: scans}, into=[name])
+        unseen = unseen_indices([keys[x.entry.path] for x in scans], trained_on, data, problems)
+        scans = [scans[index] for index in unseen]
     return reading.slice_set(scans), problems
 
 
@@ -127,7 +150,9 @@ def summary(
     small = Preprocessing(image_size=1)  # the slices are only counted
     reading = _Reading(entries, class_names, small, problems, tolerate_unreadable=True)
     splits = {
-        name: scans for name, scans in reading.checked_splits().items() if wanted in (name, "all")
+        name: scans
+        for name, scans in reading.checked_splits(problems).items()
+        if wanted in (name, "all")
     }
     return {
         **_counts(reading.slice_set([scan for scans in splits.values() for scan in scans])),
@@ -150,25 +175,27 @@ class _Reading:
     ) -> None:
         classes = match_classes([entry.label for entry in entries], class_names)
         entries = [dataclasses.replace(entry, label=classes[entry.label]) for entry in entries]
-        self.class_names, self.problems = class_names, problems
+        self.class_names = class_names
         self.preprocessing = fit_to_images(
             preprocessing, [entry.path for entry in entries], problems
         )
         self.store = SliceStore(preprocessing.size)
         self.scans, failures = read_scans(entries, self.preprocessing, self.store, problems)
-        if failures and not tolerate_unreadable:
+        if failures and are_too_many(len(failures), len(entries)) and not tolerate_unreadable:
             others = f" {len(failures) - 1} more inputs fail too; check_data lists them."
             raise UserError(failures[0] + (others if len(failures) > 1 else ""))
         self.failures = failures
-        problems += failures
+        problems += failures if tolerate_unreadable else [f"Left out: {x}" for x in failures]
 
-    def checked_splits(self) -> dict[str, list[Scan]]:
-        splits = assign_splits(self.scans, self.problems)
-        self.problems += find_leaks(splits)
+    def checked_splits(
+        self, problems: list[str], known: KnownSplits | None = None
+    ) -> dict[str, list[Scan]]:
+        splits = assign_splits(self.scans, problems, known)
+        problems += find_leaks(splits)
         for name, scans in splits.items():
             present = {scan.entry.label for scan in scans}
             if absent := [label for label in self.class_names if label not in present]:
-                self.problems.append(
+                problems.append(
                     f"The {name} split has no {first_few(absent)}. Add patients, or join a rare "
                     "class to another with merge_classes."
                 )
@@ -188,6 +215,34 @@ class _Reading:
             for number, key in zip(scan.slice_numbers, scan.store_keys, strict=True)
         ]
         return SliceSet(samples, self.class_names, self.preprocessing, self.store)
+
+
+def _readable_keys(entries: Sequence[Entry]) -> dict[Path, Keys]:
+    keys = {}
+    for entry in entries:
+        with contextlib.suppress(OSError, ValueError):  # named when the inputs are read
+            keys[entry.path] = keys_of_path(entry.path)
+    return keys
+
+
+def _seen_scans(
+    reading: _Reading,
+    entries: Sequence[Entry],
+    scored: Sequence[Scan],
+    keys: Mapping[Path, Keys],
+    known: KnownSplits,
+) -> dict[str, list[Scan]]:
+    """By split, the other scans of the data set that the model trained or validated on."""
+    read = {scan.entry.path: scan for scan in reading.scans}
+    others = keys.keys() - {scan.entry.path for scan in scored}
+    small = dataclasses.replace(reading.preprocessing, image_size=1)  # only to be compared
+    seen: dict[str, list[Scan]] = {"test": []}
+    for name, recorded in ("train", known.train), ("val", known.val):
+        own = [x for x in entries if x.path in others and keys[x.path].is_in(recorded)]
+        unread = [entry for entry in own if entry.path not in read]
+        seen[name] = [read[entry.path] for entry in own if entry.path in read]
+        seen[name] += read_scans(unread, small, SliceStore(small.size), [])[0]
+    return seen
 
 
 def _as_validation(entries: Sequence[Entry], source: AnyPath) -> list[Entry]:

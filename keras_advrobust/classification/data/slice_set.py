@@ -1,6 +1,7 @@
 """The labelled slices of one split."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.slice_store import SliceStore
-from keras_advrobust.input_keys import key_of_path
+from keras_advrobust.input_keys import Keys, keys_of_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +45,14 @@ class SliceSet:
     def patients(self) -> list[str]:
         return [sample.patient for sample in self.samples]
 
+    @functools.cached_property
+    def inputs(self) -> list[tuple[Keys, int]]:
+        """The keys and the label of each file or series that the slices come from."""
+        labels = {sample.path: sample.label for sample in self.samples}
+        return [(keys_of_path(path), label) for path, label in labels.items()]
+
     def input_keys(self) -> set[str]:
-        """Those of the files and series that the slices come from."""
-        return set(map(key_of_path, {sample.path for sample in self.samples}))
+        return {keys.content for keys, _ in self.inputs}
 
     def at_most(self, count: int) -> "SliceSet":
         """A fixed random part, in the same order, for a quick look."""

@@ -1,35 +1,59 @@
 """Makes the missing splits, and finds what leaks between splits."""
 
 import collections
+import dataclasses
+import hashlib
 import itertools
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from keras_advrobust.classification.data import near_duplicates
 from keras_advrobust.classification.data.scans import Scan
 from keras_advrobust.errors import first_few
+from keras_advrobust.input_keys import keys_of_path
 from keras_advrobust.reading.split_names import SPLITS
 
-# Test comes first, so that it is the same whether or not a validation set has to be made.
-_SHARES = {"test": 0.2, "val": 0.1}
-# Not the run's seed: all runs on a data set, and their later evaluations, share one test split.
-_SEED = 0
+# The draws that put a patient in each split. Test's are the same whether or not val is made.
+_DRAWS = {"test": (0.0, 0.2), "val": (0.2, 0.3)}
+_NEED = "train", "test", "val"
+_SIMILAR = "like "  # starts the name of a group of similar images
 
 
-def assign_splits(scans: Sequence[Scan], problems: list[str]) -> dict[str, list[Scan]]:
+@dataclasses.dataclass(frozen=True)
+class KnownSplits:
+    """The keys of the inputs in a stored run's splits, whose patients stay where they were."""
+
+    train: Collection[str] = ()
+    val: Collection[str] = ()
+    test: Collection[str] | None = ()  # None stands for all other inputs
+
+    def splits_of(self, scans: Sequence[Scan]) -> list[str]:
+        """Those that hold the most of a patient's scans. Only copies can be in several."""
+        if not (self.train or self.val or self.test):
+            return []
+        keys = [keys_of_path(scan.entry.path) for scan in scans]
+        counts = {name: sum(x.is_in(getattr(self, name) or ()) for x in keys) for name in SPLITS}
+        if most := max(counts.values()):
+            return [name for name in SPLITS if counts[name] == most]
+        return ["test"] if self.test is None else []
+
+
+def assign_splits(
+    scans: Sequence[Scan], problems: list[str], known: KnownSplits | None = None
+) -> dict[str, list[Scan]]:
     """Takes each missing split out of the training scans. Every scan comes back with a patient."""
     splits = {
         name: with_patients([scan for scan in scans if (scan.entry.split or "train") == name])
         for name in SPLITS
     }
-    total = collections.Counter(scan.entry.label for scan in splits["train"])
-    made = [name for name in _SHARES if not splits[name] and splits["train"]]
-    for name in made:
-        wanted = {label: _SHARES[name] * count for label, count in total.items()}
-        held_out = _choose_patients(splits["train"], wanted)
-        splits[name] = [scan for scan in splits["train"] if scan.entry.patient in held_out]
-        splits["train"] = [scan for scan in splits["train"] if scan.entry.patient not in held_out]
+    made = [name for name in _DRAWS if not splits[name] and splits["train"]]
+    if made:
+        places = _place_patients(splits["train"], made, known or KnownSplits())
+        pool = splits["train"]
+        for name in "train", *made:
+            splits[name] = [scan for scan in pool if places[scan.entry.patient] == name]
     if made and any(scan.entry.patient is None for scan in scans):
         problems.append(
             f"Patient ids are missing, so similar slices were kept together to make "
@@ -46,14 +70,18 @@ def with_patients(scans: Sequence[Scan]) -> list[Scan]:
     if unknown:
         groups = near_duplicates.group_similar(_fingerprints([scans[index] for index in unknown]))
         for index, first in zip(unknown, groups, strict=True):
-            scans[index] = scans[index].updated(patient=f"like {scans[unknown[first]].entry.path}")
+            scans[index] = scans[index].updated(
+                patient=f"{_SIMILAR}{scans[unknown[first]].entry.path}"
+            )
     return scans
 
 
-def find_leaks(splits: dict[str, list[Scan]]) -> list[str]:
+def find_leaks(splits: dict[str, list[Scan]], into: Collection[str] = SPLITS) -> list[str]:
     """A message for each pair of splits that share patients, and each with near-duplicates."""
     leaks = []
     for earlier, later in itertools.combinations([name for name in SPLITS if splits[name]], 2):
+        if later not in into:
+            continue
         shared = sorted(_patients(splits[earlier]) & _patients(splits[later]))
         if shared:
             leaks.append(
@@ -74,26 +102,51 @@ def find_leaks(splits: dict[str, list[Scan]]) -> list[str]:
     return leaks
 
 
-def _choose_patients(scans: Sequence[Scan], wanted: dict[str, float]) -> set[str | None]:
-    """Patients with about `wanted` scans of each class. Each class keeps at least one patient."""
-    labels = collections.defaultdict(list)
+def _place_patients(
+    scans: Sequence[Scan], made: Sequence[str], known: KnownSplits
+) -> dict[str | None, str]:
+    """Each patient's split, by a draw that depends on that patient alone.
+
+    Only a class that the draws leave out of a split has a patient moved there.
+    """
+    patients = collections.defaultdict(list)
     for scan in scans:
-        labels[scan.entry.patient].append(scan.entry.label)
-    by_class = collections.defaultdict(list)
-    for patient, own in labels.items():
-        # A patient with several classes counts towards the rarest, which is the hardest to place.
-        by_class[min(own, key=wanted.__getitem__)].append(patient)
-    chosen = set()
-    taken: collections.Counter[str] = collections.Counter()
-    for label in sorted(by_class, key=lambda label: (wanted[label], label)):
-        # Unlike the newer generators, RandomState promises the same numbers in every NumPy.
-        order = np.random.RandomState(_SEED).permutation(len(by_class[label]))
-        for patient in (by_class[label][index] for index in order[1:]):
-            comes_closer = taken[label] + labels[patient].count(label) / 2 < wanted[label]
-            if comes_closer or not taken[label]:
-                chosen.add(patient)
-                taken.update(labels[patient])
-    return chosen
+        patients[scan.entry.patient].append(scan)
+    places, draws = {}, {}
+    for patient, own in patients.items():
+        draw = _draw(own)
+        name = next((x for x, (low, high) in _DRAWS.items() if low <= draw < high), "train")
+        if earlier := known.splits_of(own):
+            name = name if name in earlier else earlier[0]
+        else:
+            draws[patient] = draw  # only these patients may be moved
+        places[patient] = name if name in made else "train"
+    members = collections.defaultdict(set)
+    for scan in scans:
+        members[scan.entry.label].add(scan.entry.patient)
+    for label, name in itertools.product(sorted(members), ["train", *made]):
+        counts = collections.Counter(places[patient] for patient in members[label])
+        if counts[name]:
+            continue
+        # A split may give up its only patient to one that matters more.
+        spare = [
+            patient
+            for patient in members[label]
+            if patient in draws
+            and (counts[places[patient]] > 1 or _NEED.index(places[patient]) > _NEED.index(name))
+        ]
+        if spare:
+            places[max(spare, key=lambda x: (counts[places[x]], draws[x]))] = name
+    return places
+
+
+def _draw(scans: Sequence[Scan]) -> float:
+    """In [0, 1), and not from the run's seed: all runs on a data set share one test split."""
+    entry = scans[0].entry
+    identity = str(entry.patient)
+    if identity == str(entry.path) or identity.startswith(_SIMILAR):  # a path can change
+        identity = min(keys_of_path(scan.entry.path).content for scan in scans)
+    return int.from_bytes(hashlib.sha256(os.fsencode(identity)).digest()[:4]) / 2**32
 
 
 def _patients(scans: Sequence[Scan]) -> set[str]:

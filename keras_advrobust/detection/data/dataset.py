@@ -11,21 +11,30 @@ import tensorflow as tf
 from keras_advrobust.detection.data.problems import Problem, tell, unreadable
 from keras_advrobust.detection.data.sources import ImageSource
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.reading.images import DAMAGED, decode_image, refusal_in
-from keras_advrobust.terminal import log, track
+from keras_advrobust.input_keys import Keys
+from keras_advrobust.prefetch import map_ahead
+from keras_advrobust.reading.damage import why_unreadable
+from keras_advrobust.terminal import track
+
+_AHEAD = 8  # images that are decoded side by side
+_VANISHED = "can no longer be opened. Restore it."
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class LabelledImage:
     name: str
-    key: str  # see `input_keys`
+    key: str  # `Keys.named`
     boxes: np.ndarray  # float32 [N, 4], (ymin, xmin, ymax, xmax) in the upright image's pixels
     classes: np.ndarray  # int32 [N], indices into the set's classes
     crowd: np.ndarray  # bool [N]; left out of training, and neither hit nor miss in evaluation
     areas: np.ndarray  # float32 [N] in pixels, for COCO's size ranges
     size: tuple[int, int] = (0, 0)  # the upright image's height and width
     file_name: str = ""  # without its folder
-    fingerprint: str = ""  # the same for copies under any name, and seldom for others
+    fingerprint: str = ""  # `Keys.content`
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self.fingerprint, self.key)
 
     def keep(self, rows: np.ndarray) -> "LabelledImage":
         fields = self.boxes, self.classes, self.crowd, self.areas
@@ -48,20 +57,37 @@ class DetectionSet:
     def subset(self, indices: Sequence[int], origin: str) -> "DetectionSet":
         """The images at the ascending `indices`."""
         images = [self.images[index] for index in indices]
-        return DetectionSet(origin, self.classes, images, self.source.subset(indices))
+        return DetectionSet(
+            origin, self.classes, images, self.source.subset(indices), self.problems
+        )
+
+    def with_problems(self, problems: Sequence[Problem]) -> "DetectionSet":
+        """Warns of further problems, and keeps them with the set."""
+        tell(problems)
+        return dataclasses.replace(self, problems=(*self.problems, *problems))
+
+    def with_remarks(self, sentences: Sequence[str]) -> "DetectionSet":
+        return self.with_problems([Problem(text.removesuffix(".")) for text in sentences])
 
     def with_classes(self, classes: dict[int, str]) -> "DetectionSet":
         """Renumbers the boxes to a model's classes, by name. Others are left out, and told."""
-        index_of = {name.casefold(): index for index, name in enumerate(classes.values())}
-        index_of |= {str(key): index for index, key in enumerate(classes) if _unnamed(self.classes)}
-        index_of |= {name: index for index, name in enumerate(classes.values())}
-        if _unnamed(classes):
-            names = [str(key) if str(key) in index_of else n for key, n in self.classes.items()]
+        if classes == self.classes:
+            return self
+        problems = []
+        if _match_by_id(self.classes, classes, self.origin):
+            index_of_id = {key: index for index, key in enumerate(classes)}
+            indices = [index_of_id.get(key, -1) for key in self.classes]
+            text = (
+                f"{self.origin}: it or the model has no class names, so classes are matched by id"
+            )
+            problems.append(Problem(text))
         else:
-            names = list(self.classes.values())
-        mapping = np.array(
-            [index_of.get(name, index_of.get(name.casefold(), -1)) for name in names], np.int32
-        )
+            index_of = {name.casefold(): index for index, name in enumerate(classes.values())}
+            index_of |= {name: index for index, name in enumerate(classes.values())}
+            indices = [
+                index_of.get(n, index_of.get(n.casefold(), -1)) for n in self.classes.values()
+            ]
+        mapping = np.array(indices, np.int32)
         counts = self.class_counts()
         unknown = [n for n, index in zip(counts, mapping, strict=True) if index < 0 and counts[n]]
         lost = sum(counts[name] for name in unknown)
@@ -71,15 +97,13 @@ class DetectionSet:
                 f"({first_few(list(classes.values()))}). Classes are matched by name."
             )
         if unknown:
-            log.warning(
-                f"{self.origin}: left out {lost} boxes of classes that the model does not have: "
-                f"{first_few(unknown, 10)}."
-            )
-        if mapping.tolist() == list(range(len(mapping))):
-            return dataclasses.replace(self, classes=classes)
-        renumbered = (dataclasses.replace(i, classes=mapping[i.classes]) for i in self.images)
-        images = [image.keep(image.classes >= 0) for image in renumbered]
-        return dataclasses.replace(self, classes=classes, images=images)
+            text = f"{self.origin}: left out {lost} boxes of classes that the model does not have"
+            problems.append(Problem(f"{text}: {first_few(unknown, 10)}"))
+        images = self.images
+        if indices != list(range(len(indices))):
+            renumbered = (dataclasses.replace(i, classes=mapping[i.classes]) for i in images)
+            images = [image.keep(image.classes >= 0) for image in renumbered]
+        return dataclasses.replace(self, classes=classes, images=images).with_problems(problems)
 
     def class_counts(self) -> dict[str, int]:
         """The boxes of each class that training would use."""
@@ -88,26 +112,22 @@ class DetectionSet:
         counts = np.bincount(classes[~crowd], minlength=len(self.classes)).tolist()
         return dict(zip(self.classes.values(), counts, strict=True))
 
+    def without_damaged_images(self) -> "DetectionSet":
+        """Decodes every image. Those that fail are left out, and named among the problems."""
+        encoded = self.source.read().ignore_errors().as_numpy_iterator()
+        checked = map_ahead(lambda item: (item[0], why_unreadable(item[1])), encoded, _AHEAD)
+        reasons = dict(track(checked, "Decoding images", len(self)))
+        failures, good = collections.defaultdict(list), []
+        for index, image in enumerate(self.images):
+            if reason := reasons.get(index, _VANISHED):
+                failures[reason].append(image.name)
+            else:
+                good.append(index)
+        problems = *self.problems, *unreadable(self.origin, failures)
+        return dataclasses.replace(self.subset(good, self.origin), problems=problems)
+
     def decoding_problems(self) -> list[Problem]:
-        """Decodes every image, and names those that fail."""
-
-        def decode(index: tf.Tensor, encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return index, tf.size(decode_image(encoded))
-
-        decoded = self.source.read().map(decode, tf.data.AUTOTUNE).ignore_errors()
-        good = {int(index) for index, _ in track(decoded, "Decoding images", len(self))}
-        bad = [index for index in range(len(self)) if index not in good]
-        reasons = dict.fromkeys(bad, DAMAGED)
-        if bad:
-            for position, encoded in self.source.subset(bad).read().ignore_errors():
-                try:
-                    decode_image(encoded)
-                except tf.errors.InvalidArgumentError as error:
-                    reasons[bad[int(position)]] = refusal_in(error) or DAMAGED
-        failures = collections.defaultdict(list)
-        for index, reason in reasons.items():
-            failures[reason].append(self.images[index].name)
-        return unreadable(self.origin, failures)
+        return list(self.without_damaged_images().problems[len(self.problems) :])
 
     @contextlib.contextmanager
     def naming_unreadable_images(self) -> Iterator[None]:
@@ -123,6 +143,18 @@ Readers = dict[str, Callable[[], DetectionSet]]
 """A reader for each split. The images are not touched until one is called."""
 
 
-def _unnamed(classes: dict[int, str]) -> bool:
-    """Records without class text, and imported checkpoints, use their ids as names."""
-    return all(name == str(key) for key, name in classes.items())
+def _match_by_id(own: dict[int, str], model: dict[int, str], origin: str) -> bool:
+    """Records without class text, and imported checkpoints, have only their ids for names."""
+    for unnamed, other in (own, model), (model, own):
+        if any(name != str(key) for key, name in unnamed.items()):
+            continue
+        if not any(name.isdecimal() for name in other.values()):
+            return True
+        ids_fit = set(unnamed) == set(other) and any(n != str(key) for key, n in other.items())
+        if ids_fit and not set(unnamed.values()) <= set(other.values()):
+            raise UserError(
+                f"The classes of {origin} ({first_few(list(own.values()))}) have the same ids as "
+                f"the model's ({first_few(list(model.values()))}), but only some of their names. "
+                "Digits could mean either. Give the classes the same names in both."
+            )
+    return False

@@ -13,6 +13,7 @@ class Problem:
     items: Sequence[str] = ()  # every file or class concerned; a message shows the first few
     cure: str = ""
     is_fatal: bool = False  # stops training and evaluation, while check_data goes on
+    is_unreadable: bool = False  # the items are images, and a set can do without a few
 
     def __str__(self) -> str:
         listed = f": {first_few(self.items)}" if self.items else ""
@@ -22,9 +23,13 @@ class Problem:
 def unreadable(origin: str, names_by_reason: dict[str, list[str]]) -> list[Problem]:
     """A reason is the end of a sentence about one image, as `images.refusal_in` gives it."""
     return [
-        Problem(f"{origin}: cannot read {len(names)} images", names, f"Each {reason}", True)
+        Problem(f"{origin}: cannot read {len(names)} images", names, f"Each {reason}", True, True)
         for reason, names in names_by_reason.items()
     ]
+
+
+def unreadable_names(problems: Iterable[Problem]) -> list[str]:
+    return [name for problem in problems if problem.is_unreadable for name in problem.items]
 
 
 def tell(problems: Iterable[Problem]) -> None:

@@ -2,15 +2,16 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from keras_advrobust.detection.data.dataset import DetectionSet, Readers
 from keras_advrobust.detection.data.layouts import find_splits
-from keras_advrobust.detection.data.problems import tell
+from keras_advrobust.detection.data.problems import Problem, tell, unreadable_names
 from keras_advrobust.detection.data.split_checks import compare_splits, copies, unlisted_images
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import AnyPath
 from keras_advrobust.input_keys import unseen_indices
+from keras_advrobust.reading.damage import are_too_many
 from keras_advrobust.reading.split_names import WHOLE, split_of
 from keras_advrobust.terminal import log
 
@@ -24,16 +25,17 @@ def open_for_training(
     """The training and validation sets, with the training set's classes.
 
     Without a validation split, a fixed part of the training set is held out. A test split is
-    never used in its place. Warns of what the quick checks find, and stops at what is fatal.
+    never used in its place. Warns of what the checks find, and stops at what is fatal. A few
+    unreadable images are left out, and named in the sets' `problems`.
     """
     readers = find_splits(data, images)
     read_training = _training_reader(readers, data)
     if val_data is not None or ("train" in readers and "val" in readers):
         # The smaller set comes first, so that a fault in it shows at once.
-        validation = _told(_open_val_data(val_data, images) if val_data else readers["val"]())
-        training = _told(read_training())
+        validation = _usable(_open_val_data(val_data, images) if val_data else readers["val"]())
+        training = _usable(read_training())
     else:
-        training, validation = _hold_out(_told(read_training()))
+        training, validation = _hold_out(_usable(read_training()))
     if not any(training.class_counts().values()):
         raise UserError(f"{training.origin} has no boxes to train on.")
     tell(compare_splits({"train": training, "val": validation}))
@@ -57,25 +59,30 @@ def open_for_evaluation(
     """
     readers = find_splits(data, images)
     split = split or next((name for name in ("test", "val") if name in readers), None)
-    dataset = _told(read_split(readers, split, data))
+    dataset = read_split(readers, split, data, _usable)
     if (split and split_of(split) in ("train", "trainval", WHOLE)) or not trained_on:
         return dataset
-    keys = [image.key for image in dataset.images]
-    return dataset.subset(unseen_indices(keys, trained_on, dataset.origin), dataset.origin)
+    keys, remarks = [image.keys for image in dataset.images], list[str]()
+    unseen = unseen_indices(keys, trained_on, dataset.origin, remarks)
+    return dataset.subset(unseen, dataset.origin).with_remarks(remarks)
 
 
-def read_split(readers: Readers, split: str | None, data: AnyPath | str) -> DetectionSet:
+def read_split(
+    readers: Readers,
+    split: str | None,
+    data: AnyPath | str,
+    check: Callable[[DetectionSet], DetectionSet] = lambda dataset: dataset,
+) -> DetectionSet:
     """Makes a missing train or val split as training does. None is whatever training reads."""
     if split is None:
-        return _training_reader(readers, data)()
+        return check(_training_reader(readers, data)())
     name = split_of(split)
     if name in readers and name != WHOLE:
-        return readers[name]()
+        return check(readers[name]())
     if split == WHOLE:
-        return _pick(readers, WHOLE, data)()
+        return check(_pick(readers, WHOLE, data)())
     if name in ("train", "val"):
-        whole = _training_reader(readers, data)()
-        return dataclasses.replace(_hold_out(whole)[name == "val"], problems=whole.problems)
+        return _hold_out(check(_training_reader(readers, data)()))[name == "val"]
     raise UserError(f"{data} has no split '{split}', only: {', '.join(readers)}.")
 
 
@@ -138,6 +145,21 @@ def _families(dataset: DetectionSet, order: list[int]) -> list[list[int]]:
     return list(families.values())
 
 
-def _told(dataset: DetectionSet) -> DetectionSet:
-    tell(dataset.problems)
-    return dataset
+def _usable(dataset: DetectionSet) -> DetectionSet:
+    """The set without its unreadable images, unless they are too many. Tells of each problem."""
+    total = len(dataset) + len(unreadable_names(dataset.problems))
+    tell(problem for problem in _excused(dataset.problems, total) if problem.is_fatal)
+    dataset = dataset.without_damaged_images()
+    problems = _excused(dataset.problems, total)
+    return dataclasses.replace(dataset, problems=()).with_problems(problems)
+
+
+def _excused(problems: Sequence[Problem], total: int) -> list[Problem]:
+    if are_too_many(len(unreadable_names(problems)), total):
+        return list(problems)
+    return [
+        dataclasses.replace(each, text=f"{each.text}, which are left out", is_fatal=False)
+        if each.is_unreadable
+        else each
+        for each in problems
+    ]

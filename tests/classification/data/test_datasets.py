@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import keras
@@ -31,13 +32,15 @@ def told(problems, text):
     return any(text in problem for problem in problems)
 
 
-def test_made_splits_are_stratified_by_patient_and_repeat_in_evaluation(tmp_path):
+def test_made_splits_keep_patients_whole_and_repeat_in_evaluation(tmp_path):
     write_images(tmp_path, [f"{'ill' if n < 10 else 'well'}/p{n}" for n in range(30)], count=2)
     data = load_training_data(tmp_path, SMALL)
     splits = [data.train, data.val, data.test]
-    assert [np.bincount(each.labels).tolist() for each in splits] == [[14, 28], [2, 4], [4, 8]]
+    # The first four bytes of the SHA-256 of a patient's id choose the split.
+    draws = {x: hashlib.sha256(x.encode()).digest()[:4] for each in splits for x in each.patients}
+    assert set(data.test.patients) == {x for x in draws if int.from_bytes(draws[x]) < 0.2 * 2**32}
     assert sum(len(set(each.patients)) for each in splits) == 30
-    assert len(set(data.test.studies)) == 6
+    assert len(set(data.test.studies)) == len(data.test) / 2
     keras.utils.set_random_seed(5)
     test, _ = load_evaluation_data(tmp_path, Preprocessing(4), ["well", "ILL"], split="test")
     assert paths(test) == paths(data.test)
@@ -49,7 +52,8 @@ def test_validation_comes_out_of_train(tmp_path, layout):
     folders = [layout.format(split=s, label=c) for s in ("Training", "test") for c in "ab"]
     write_images(tmp_path, [*folders, "extra"], count=10)
     data = load_training_data(tmp_path, SMALL)
-    assert (len(data.train), len(data.val), len(data.test)) == (18, 2, 20)
+    assert (len(data.train) + len(data.val), len(data.test)) == (20, 20)
+    assert set(data.val.labels) == {0, 1}
     assert all("Training" in path.parts for path in paths(data.val))
     assert told(data.problems, "10 inputs lie outside")
     assert paths(load_evaluation_data(tmp_path, SMALL, "ab")[0]) == paths(data.test)
@@ -58,7 +62,7 @@ def test_validation_comes_out_of_train(tmp_path, layout):
 def test_a_separate_validation_set_leaves_the_test_split_alone(tmp_path):
     write_images(tmp_path, ["main/a", "main/b", "other/A", "other/B"], count=10)
     data = load_training_data(tmp_path / "main", SMALL, val_data=tmp_path / "other")
-    assert (len(data.train), len(data.val)) == (16, 20)
+    assert (len(data.train) + len(data.test), len(data.val)) == (20, 20)
     assert paths(data.test) == paths(load_training_data(tmp_path / "main", SMALL).test)
 
 
@@ -69,7 +73,7 @@ def test_near_duplicates_stay_together_without_patients(tmp_path):
             writers.write_image(tmp_path / "ab"[seed % 2] / f"{seed}-{copy}.png", pixels)
     data = load_training_data(tmp_path, SMALL)
     splits = [data.train, data.val, data.test]
-    assert [len({path.name.split("-")[0] for path in paths(each)}) for each in splits] == [14, 2, 4]
+    assert sum(len({path.name.split("-")[0] for path in paths(each)}) for each in splits) == 20
     assert len(data.problems) == 1
     assert told(data.problems, "Patient ids are missing")
 
@@ -124,8 +128,8 @@ def test_single_dicom_slices_stay_with_their_patient_or_their_like(tmp_path, has
     (tmp_path / "MetaInfo.csv").write_text("\n".join(rows))
     data = load_training_data(tmp_path, SMALL)
     splits = [data.train, data.val, data.test]
-    assert [len({path.name[0] for path in paths(each)}) for each in splits] == [6, 2, 2]
-    assert len(set(data.test.studies)) == (2 if has_ids else 6)
+    assert sum(len({path.name[0] for path in paths(each)}) for each in splits) == 10
+    assert len(set(data.test.studies)) == len(data.test) / (3 if has_ids else 1)
     assert told(data.problems, "Patient ids are missing") != has_ids
 
 
@@ -134,7 +138,8 @@ def test_volumes_of_one_name_and_size_with_blank_edges_are_told_apart(tmp_path):
         padded = np.pad(writers.scan(number, (4, 32, 32)), [(0, 0), (32, 32), (32, 32)])
         writers.write_nifti(tmp_path / "ab"[number % 2] / str(number) / "ct.nii", padded)
     data = load_training_data(tmp_path, SMALL)
-    test, _ = load_evaluation_data(tmp_path, SMALL, "ab", trained_on=data.train.input_keys())
+    seen = {"trained_on": data.train.input_keys(), "validated_on": data.val.input_keys()}
+    test, _ = load_evaluation_data(tmp_path, SMALL, "ab", **seen)
     assert paths(test) == paths(data.test)
 
 
@@ -145,7 +150,7 @@ def test_masks_beside_the_images_are_left_out(tmp_path):
     assert told(report["problems"], "10 masks are left out")
 
 
-def test_unreadable_files_stop_training_and_are_listed_by_the_summary(tmp_path):
+def test_many_unreadable_files_stop_training_and_are_listed_by_the_summary(tmp_path):
     write_images(tmp_path, "ab", count=5)
     for name in ("a/0.png", "b/1.png"):
         (tmp_path / name).write_bytes(b"broken")
@@ -154,7 +159,7 @@ def test_unreadable_files_stop_training_and_are_listed_by_the_summary(tmp_path):
     report = summary(tmp_path)
     assert report["images"] == 8
     assert told(report["problems"], "b/1.png is damaged")
-    assert summary(tmp_path, split="test")["classes"] == {"a": 1, "b": 1}
+    assert summary(tmp_path, split="test")["classes"] == report["splits"]["test"]["classes"]
 
 
 @pytest.mark.parametrize(
