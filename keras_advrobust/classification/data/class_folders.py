@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
+import os
+import re
 from pathlib import Path
 
 from keras_advrobust.classification.data.entries import Entry
-from keras_advrobust.classification.data.inputs import find_inputs
+from keras_advrobust.classification.data.inputs import SYSTEM_FOLDERS, find_inputs
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.reading.folders import list_folder
 from keras_advrobust.reading.split_names import split_named
 
 _Placed = tuple[Path, Entry | None]
@@ -14,13 +17,15 @@ _Placed = tuple[Path, Entry | None]
 
 def read_class_folders(root: Path, problems: list[str]) -> list[Entry]:
     """Reads `[split/]class/[patient/]input` or `class/split/[patient/]input`."""
-    if any((root / "studies").glob("CT-[0-4]")):  # MosMed, whose masks lie beside `studies`
-        root = root / "studies"
+    if root.is_dir():
+        root = root / "studies" if _is_mosmed(root) else root
+        _require_readable(root)
     placed = _without_masks([_place(path, root) for path in find_inputs(root, problems)], problems)
     has_splits = any(entry and entry.split for _, entry in placed)
     kept = [entry for _, entry in placed if entry and (entry.split or not has_splits)]
     if not kept:
-        indexes = first_few(sorted(root.glob("*.csv")))
+        files = list_folder(root).files
+        indexes = first_few([root / name for name in files if name.endswith(".csv")])
         raise UserError(
             f"{root} has no class folders. Put each class's scans in a folder named after it, "
             f"or give the path of a CSV index{f': {indexes}' if indexes else '.'}"
@@ -32,6 +37,30 @@ def read_class_folders(root: Path, problems: list[str]) -> list[Entry]:
             f"folders and are left out: {first_few(strays)}."
         )
     return _keep_plausible_patients(kept, problems)
+
+
+def _is_mosmed(root: Path) -> bool:
+    """Its masks lie beside `studies`."""
+    names = list_folder(root / "studies").folders if "studies" in list_folder(root).folders else []
+    return any(re.fullmatch("CT-[0-4]", name) for name in names)
+
+
+def _require_readable(root: Path) -> None:
+    """Without one of its split or class folders, a set would pass for another."""
+    names = _subfolders(root)
+    splits = [name for name in names if split_named(name)]
+    for name in splits or names:
+        for inner in _subfolders(root / name):
+            if splits or split_named(inner):
+                list_folder(root / name / inner)
+
+
+def _subfolders(folder: Path) -> list[str]:
+    listing = list_folder(folder)
+    for name in filter(split_named, listing.files):
+        if not os.path.exists(folder / name):  # noqa: PTH110
+            raise UserError(f"The link {folder / name} leads nowhere. Mend it or remove it.")
+    return [name for name in listing.folders if name.casefold() not in SYSTEM_FOLDERS]
 
 
 def _place(path: Path, root: Path) -> _Placed:

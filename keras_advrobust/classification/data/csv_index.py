@@ -1,6 +1,7 @@
 """Reads a CSV file that lists inputs with their labels."""
 
 import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from keras_advrobust.classification.data.entries import Entry
@@ -9,6 +10,7 @@ from keras_advrobust.reading.csv_table import CsvTable, no_header
 from keras_advrobust.reading.path_finder import PathFinder
 from keras_advrobust.reading.text_files import plain_number
 
+INDEX_SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
 # The best heading comes first. `filename` and `infection` are those of the CAP authors' indexes.
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
@@ -25,38 +27,62 @@ def read_csv_index(index: Path, images: Path | None, problems: list[str]) -> lis
     table = CsvTable.find(index, _HEADINGS, required=("path", "label"))
     if table is None:
         raise no_header(index, "path,label,patient,split")
-    finder = PathFinder(images or index.parent)
-    entries, absent = [], []
-    for line, cells in table.rows():
-        row = {column: "" if _NO_VALUE.fullmatch(cell) else cell for column, cell in cells.items()}
-        for column in ("path", "label", "split"):
-            if column in row and not row[column]:
-                raise table.error(line, f"the {column} is missing. Fill it in or delete the row")
+    entries = []
+    needed = ("path", "label", "split")
+    cure = "Correct them, or name their folder with --images."
+    for line, path, row in _rows(table, needed, images or index.parent, cure, problems):
         split = table.split(line, row["split"]) if "split" in row else None
-        found = finder.find(row["path"])
-        if found is None:
-            absent.append(f"{row['path']} (line {line})")
-            continue
-        path = Path(found)
         patient = plain_number(row.get("patient", "")).casefold() or None
         # Study ids often restart for each patient.
         study = "/".join(filter(None, [patient, row.get("study")])) or str(path)
         if row.get("study"):
             patient = patient or study
         entries.append(Entry(path, plain_number(row["label"]), study, patient, split))
+    return _without_repeats(entries, index, problems)
+
+
+def listed_paths(index: Path, problems: list[str]) -> list[Path]:
+    """Each path once, in the order of the rows. No other column is needed."""
+    # A line that names two columns is the surer header.
+    table = CsvTable.find(index, _HEADINGS, required=("path", "label"))
+    table = table or CsvTable.find(index, _HEADINGS, required=("path",))
+    if table is None:
+        raise no_header(index, "path")
+    cure = "Correct them, or move the index to their folder."
+    paths = [path for _, path, _ in _rows(table, ("path",), index.parent, cure, problems)]
+    unique = list(dict.fromkeys(paths))
+    if len(unique) < len(paths):
+        problems.append(f"{len(paths) - len(unique)} repeated rows of {index} are left out.")
+    return unique
+
+
+def _rows(
+    table: CsvTable, needed: Collection[str], folder: Path, cure: str, problems: list[str]
+) -> Iterator[tuple[int, Path, dict[str, str]]]:
+    """Each row with its line and its input. `cure` is the advice for paths that are not found."""
+    finder, absent, is_empty = PathFinder(folder), [], True
+    for line, cells in table.rows():
+        is_empty = False
+        row = {column: "" if _NO_VALUE.fullmatch(cell) else cell for column, cell in cells.items()}
+        for column in needed:
+            if column in row and not row[column]:
+                raise table.error(line, f"the {column} is missing. Fill it in or delete the row")
+        if found := finder.find(row["path"]):
+            yield line, Path(found), row
+        else:
+            absent.append(f"{row['path']} (line {line})")
     if absent:
         raise UserError(
-            f"{index} lists {len(absent)} paths that are not under {finder.folder}: "
-            f"{first_few(absent)}. Correct them, or name their folder with --images."
+            f"{table.path} lists {len(absent)} paths that are not under {folder}: "
+            f"{first_few(absent)}. {cure}"
         )
-    if not entries:
-        raise UserError(f"{index} has no rows under its header. Add a row for each image.")
+    if is_empty:
+        raise UserError(f"{table.path} has no rows under its header. Add a row for each image.")
     if searched := [f"{written} is {found}" for written, found in finder.searched.items()]:
         problems.append(
-            f"{len(searched)} paths in {index} do not exist as written and were matched by "
+            f"{len(searched)} paths in {table.path} do not exist as written and were matched by "
             f"their endings: {first_few(searched, 1)}."
         )
-    return _without_repeats(entries, index, problems)
 
 
 def _without_repeats(entries: list[Entry], index: Path, problems: list[str]) -> list[Entry]:

@@ -1,12 +1,14 @@
 """Lists a data set's entries, whichever layout it has."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 
 from keras_advrobust.bucket_path import BucketPath
 from keras_advrobust.classification.data.class_folders import read_class_folders
-from keras_advrobust.classification.data.csv_index import read_csv_index
+from keras_advrobust.classification.data.csv_index import INDEX_SUFFIXES, read_csv_index
 from keras_advrobust.classification.data.entries import Entry
+from keras_advrobust.classification.data.inputs import axial_inputs
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import AnyPath
 
@@ -22,12 +24,14 @@ def read_index(
     """Sorted by path, so that the order of an index's rows does not change the splits."""
     if isinstance(data, BucketPath) or isinstance(images, BucketPath):
         raise UserError(f"CT data cannot be read from a bucket. Copy {data} to each computer.")
-    if (data / _AUTHORS_INDEX).is_file():
+    if os.path.isfile(data / _AUTHORS_INDEX):  # noqa: PTH113 (Path's raises in a closed folder)
         data = data / _AUTHORS_INDEX
     if not data.is_file():
         entries = read_class_folders(data, problems)
-    elif data.suffix.lower() in {".csv", ".tsv", ".txt"}:
+    elif data.suffix.lower() in INDEX_SUFFIXES:
         entries = read_csv_index(data, images, problems)
+        axial = set(axial_inputs([entry.path for entry in entries], data, problems))
+        entries = [entry for entry in entries if entry.path in axial]
     else:
         raise UserError(f"{data} is not a data set. Give a folder of class folders or a CSV index.")
     names = {str(old).casefold(): new for old, new in (rename_classes or {}).items()}

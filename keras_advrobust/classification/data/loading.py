@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.classification.data import sixteen_bit
-from keras_advrobust.classification.data.inputs import TIFF_SUFFIXES, is_volume
+from keras_advrobust.classification.data.inputs import TIFF_SUFFIXES, is_image, is_volume
 from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSAL, Preprocessing
 from keras_advrobust.classification.data.tiff import decode_tiff
 from keras_advrobust.classification.data.volumes import read_volume
@@ -53,9 +53,9 @@ class OpenedInput:
                 raise UserError(f"{self.path}: {SIXTEEN_BIT_REFUSAL}") from error
             if refusal := refusal_in(error):
                 raise UserError(f"{self.path} {refusal}") from error
+            cure = "Replace or remove it" if is_image(self.path) else "Give one of these"
             raise UserError(
-                f"{self.path} is damaged, or is not TIFF, NIfTI, DICOM, {FORMATS}. "
-                "Replace or remove it."
+                f"{self.path} is damaged, or is not TIFF, NIfTI, DICOM, {FORMATS}. {cure}."
             ) from error
 
 

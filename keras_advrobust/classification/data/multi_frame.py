@@ -13,7 +13,7 @@ from keras_advrobust.errors import UserError
 
 
 def by_own_frames(image: sitk.Image, path: Path, axes: np.ndarray) -> sitk.Image:
-    """Gives each frame its own slope, intercept and place. `axes` are as in `dicom.Header`."""
+    """Gives each frame its own slope, intercept and place. `axes` are as in `dicom.Series`."""
     try:
         header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
         frames = header.get("PerFrameFunctionalGroupsSequence", [])

@@ -1,20 +1,21 @@
 """Reads NIfTI and DICOM scans in Hounsfield units, all in one orientation."""
 
 import dataclasses
-import gzip
 import math
-import os
-import zlib
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import SimpleITK as sitk
 
-from keras_advrobust.classification.data import dicom
-from keras_advrobust.classification.data.inputs import is_nifti
+from keras_advrobust.classification.data import dicom, nifti
 from keras_advrobust.classification.data.multi_frame import by_own_frames
+from keras_advrobust.classification.data.scan_kinds import AXIAL, not_axial
 from keras_advrobust.errors import UserError
 from keras_advrobust.reading.limits import MAX_VOXELS
+
+_PHOTOMETRIC = "0028|0004"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,19 +28,11 @@ class Volume:
 
 def read_volume(path: Path, problems: list[str]) -> Volume:
     """Reads a NIfTI file, a DICOM file or a folder with a DICOM series."""
-    if path.is_dir():
-        series = dicom.main_series(path, problems)
-        image, patient = _stack(series), series[0].patient
-    elif is_nifti(path):
-        image, patient = _read_file(path, "NiftiImageIO"), ""
+    if nifti.is_nifti(path) and not path.is_dir():
+        image, patient = _read_nifti(path), ""
     else:
-        header = dicom.read_header(path)
-        image, patient = _read_file(path, "GDCMImageIO"), header.patient if header else ""
-        if header and image.GetDepth() > 1:
-            image = by_own_frames(image, path, header.axes)
-    # A lone coronal or sagittal slice would turn into axial slices one pixel high.
-    if image.GetDepth() > 1 or abs(image.GetDirection()[-1]) > np.sqrt(0.5):
-        image = sitk.DICOMOrient(image, "LPS")
+        image, patient = _read_dicom(path, problems)
+    image = sitk.DICOMOrient(image, "LPS")
     hounsfield = sitk.GetArrayFromImage(image)
     if hounsfield.min() >= 0:
         problems.append(
@@ -49,12 +42,30 @@ def read_volume(path: Path, problems: list[str]) -> Volume:
     return Volume(hounsfield, patient or None)
 
 
-def _stack(series: list[dicom.Header]) -> sitk.Image:
+def _read_nifti(path: Path) -> sitk.Image:
+    if (kind := nifti.kind_of(path)) != AXIAL:
+        raise not_axial(path, kind)
+    return _read_file(path, nifti.READER)
+
+
+def _read_dicom(path: Path, problems: list[str]) -> tuple[sitk.Image, str]:
+    """The image and its patient id."""
+    if path.is_dir():
+        series = dicom.main_series(path, problems)
+    elif found := dicom.sort_files([path]).series:
+        (series,) = found
+    else:
+        return _read_file(path, dicom.READER), ""  # for ITK's reason
+    if not dicom.is_used(series, set()):
+        raise not_axial(path, series.kind)
     # File by file, since each has its own slope and intercept, and so its own pixel type.
-    slices = [sitk.GetArrayFromImage(_read_file(header.path, "GDCMImageIO")) for header in series]
-    image = sitk.GetImageFromArray(np.concatenate(slices), isVector=False)
-    image.SetDirection(series[0].axes.ravel().tolist())
-    return image
+    images = (_read_file(file, dicom.READER) for file in series.files)
+    if len(series.files) < series.size[2]:
+        return by_own_frames(next(images), series.files[0], series.axes), series.patient
+    slices = np.concatenate(list(map(sitk.GetArrayFromImage, images)))
+    image = sitk.GetImageFromArray(slices, isVector=False)
+    image.SetDirection(series.axes.ravel().tolist())
+    return image, series.patient
 
 
 def _read_file(path: Path, reader: str) -> sitk.Image:
@@ -65,30 +76,26 @@ def _read_file(path: Path, reader: str) -> sitk.Image:
         file.ReadImageInformation()
         if math.prod(file.GetSize()) * file.GetNumberOfComponents() > MAX_VOXELS:
             raise UserError(f"{path} has over {MAX_VOXELS:,} voxels, the limit. Crop or thin it.")
-        image = file.Execute()
-    except RuntimeError as error:
-        reason = str(error).strip().splitlines()[-1].rpartition("): ")[2]
+        image = _stored_values(file)
+    except UserError:
+        raise
+    except (RuntimeError, *dicom.PARSING_ERRORS) as error:
+        reason = str(error).strip().rpartition("\n")[2].rpartition("): ")[2]
         raise UserError(f"{path} cannot be read ({reason}). Copy or export it again.") from error
     if image.GetDimension() > 3 or image.GetNumberOfComponentsPerPixel() > 1:
         raise UserError(f"{path} holds colour or several volumes. Save one CT volume per file.")
-    if is_nifti(path) and not _has_all_voxels(path, image):
+    if reader == nifti.READER and not nifti.has_all_voxels(path, image):
         raise UserError(f"{path} is cut off. Copy or download it again.")
     return sitk.JoinSeries([image]) if image.GetDimension() == 2 else image
 
 
-def _has_all_voxels(nifti: Path, image: sitk.Image) -> bool:
-    """ITK fills what a NIfTI file lacks with zeros, and says nothing."""
-    start, bits = (float(image.GetMetaData(key)) for key in ("vox_offset", "bitpix"))
-    needed = start + image.GetNumberOfPixels() * bits / 8
-    if nifti.suffix.lower() != ".gz":
-        return nifti.stat().st_size >= needed
-    with nifti.open("rb") as file:
-        # A gzip file ends with its unpacked size, which nearly always saves unpacking it again.
-        file.seek(-4, os.SEEK_END)
-        if int.from_bytes(file.read(), "little") == needed:
-            return True
-    try:
-        with gzip.open(nifti) as unpacked:
-            return unpacked.seek(0, os.SEEK_END) >= needed
-    except (EOFError, OSError, zlib.error):
-        return False
+def _stored_values(file: sitk.ImageFileReader) -> sitk.Image:
+    """MONOCHROME1 only says how to show the values, but ITK inverts them before rescaling."""
+    if not (file.HasMetaDataKey(_PHOTOMETRIC) and "MONOCHROME1" in file.GetMetaData(_PHOTOMETRIC)):
+        return file.Execute()
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "slice.dcm")
+        content = pydicom.dcmread(file.GetFileName(), force=True)
+        content.PhotometricInterpretation = "MONOCHROME2"
+        content.save_as(copy)
+        return sitk.ReadImage(str(copy), imageIO=dicom.READER)

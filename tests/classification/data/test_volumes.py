@@ -56,6 +56,39 @@ def test_frames_go_by_position_and_their_own_rescale(tmp_path_factory, order, sl
     np.testing.assert_array_equal(hounsfield(path), SCAN)
 
 
+@pytest.mark.parametrize("bits", [12, 16])
+@pytest.mark.parametrize("signed", [False, True])
+def test_monochrome1_keeps_its_hounsfield_values(tmp_path, bits, signed):
+    options = {"photometric": "MONOCHROME1", "bits": bits, "signed": signed}
+    values = SCAN - 100 * signed
+    series = writers.write_series(tmp_path / "series", values, slope=2, **options)
+    np.testing.assert_array_equal(hounsfield(series), values)
+    slopes = [1, 2, 1, 2, 2]
+    frames = writers.write_multi_frame(tmp_path / "a.dcm", values, range(5), slopes, **options)
+    np.testing.assert_array_equal(hounsfield(frames), values)
+
+
+@pytest.mark.parametrize("shear", [0.001, 1.3, -2.9])
+def test_nifti_with_skewed_axes_is_read_quietly(tmp_path, capfd, shear):
+    axes = np.array([[0.8, 0, 0], [0, 0.8, shear], [0, 0, 5]])
+    path = writers.write_nifti(tmp_path / "scan.nii.gz", SCAN[:, ::-1, ::-1], axes)
+    np.testing.assert_array_equal(hounsfield(path), SCAN)
+    assert not capfd.readouterr().err
+
+
+def test_nifti_that_was_unpacked_and_kept_its_name(tmp_path):
+    path = writers.write_nifti(tmp_path / "scan.nii", SCAN).rename(tmp_path / "scan.nii.gz")
+    np.testing.assert_array_equal(hounsfield(path), SCAN)
+
+
+def test_dicom_with_neither_preamble_nor_suffix(tmp_path):
+    for path in writers.write_series(tmp_path, SCAN).iterdir():
+        content = path.read_bytes()
+        path.write_bytes(content[content.index(b"\x08\0\x08\0") :])
+    assert find_inputs(tmp_path) == [tmp_path]
+    np.testing.assert_array_equal(hounsfield(tmp_path), SCAN)
+
+
 def test_jpeg_lossless_dicom(tmp_path):
     path = tmp_path / "slice.dcm"
     image = sitk.GetImageFromArray(SCAN[:1].astype(np.int16))

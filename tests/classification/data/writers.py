@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 CT_IMAGE, ENHANCED_CT = "1.2.840.10008.5.1.4.1.1.2", "1.2.840.10008.5.1.4.1.1.2.1"
-AXIAL = (1, 0, 0, 0, 1, 0)
+CAPTURE, DOSE_REPORT = "1.2.840.10008.5.1.4.1.1.7", "1.2.840.10008.5.1.4.1.1.88.67"
+AXIAL, CORONAL, SAGITTAL = (1, 0, 0, 0, 1, 0), (1, 0, 0, 0, 0, -1), (0, 1, 0, 0, 0, -1)
 LPS_AXES = np.diag([-1.0, -1.0, 1.0])  # NIfTI's world is RAS
 
 
@@ -42,10 +43,15 @@ def write_nifti(path, stored, axes=LPS_AXES, slope=1, intercept=0):
     return path
 
 
-def write_dicom(path, hounsfield, z=0, *, patient="", series=1, instance=1, slope=1, axes=AXIAL):
-    geometry = {
-        0x00200032: ("DS", (0, 0, z)),
-        0x00200037: ("DS", axes),
+def write_dicom(
+    path, hounsfield, z=0, *, patient="", series=1, instance=1, slope=1, axes=AXIAL, **more
+):
+    """`z` is the place along the axis that the slice faces. `more` is for `_write_dicom`."""
+    place = {}
+    if axes:
+        position = z * (np.arange(3) == np.argmax(abs(np.cross(axes[:3], axes[3:]))))
+        place = {0x00200032: ("DS", position), 0x00200037: ("DS", axes)}
+    geometry = place | {
         0x00280030: ("DS", (1, 1)),
         0x00281052: ("DS", -1024),
         0x00281053: ("DS", slope),
@@ -55,16 +61,16 @@ def write_dicom(path, hounsfield, z=0, *, patient="", series=1, instance=1, slop
         0x0020000E: ("UI", f"1.2.{series}"),
         0x00200013: ("IS", instance),
     }
-    return _write_dicom(path, CT_IMAGE, (hounsfield + 1024) // slope, geometry | names)
+    return _write_dicom(path, (hounsfield + 1024) // slope, geometry | names, **more)
 
 
-def write_series(folder, hounsfield, **options):
+def write_series(folder, hounsfield, prefix="IM", **options):
     for z, values in enumerate(hounsfield):
-        write_dicom(folder / f"IM{z}", values, z, **options)
+        write_dicom(folder / f"{prefix}{z}", values, z, **options)
     return folder
 
 
-def write_multi_frame(path, hounsfield, positions, slopes=None):
+def write_multi_frame(path, hounsfield, positions, slopes=None, **more):
     """With `slopes`, each frame has a rescale of its own."""
 
     def rescale(slope):
@@ -85,19 +91,48 @@ def write_multi_frame(path, hounsfield, positions, slopes=None):
         0x52009230: ("SQ", frames),
     }
     stored = (hounsfield + 1024) // np.reshape(slopes or 1, (-1, 1, 1))
-    return _write_dicom(path, ENHANCED_CT, stored, elements)
+    return _write_dicom(path, stored, elements, kind=ENHANCED_CT, **more)
 
 
-def _write_dicom(path, kind, stored, elements):
-    meta = _encode({0x00020002: ("UI", kind), 0x00020010: ("UI", "1.2.840.10008.1.2.1")})
-    shorts = {0x02: 1, 0x10: stored.shape[-2], 0x11: stored.shape[-1]}
-    shorts |= {0x100: 16, 0x101: 16, 0x102: 15, 0x103: 0}
+def write_report(path, kind=DOSE_REPORT, modality="SR"):
+    """A DICOM file with no pixels."""
+    return _write_file(path, kind, {0x00080060: ("CS", modality)})
+
+
+def _write_dicom(
+    path,
+    stored,
+    elements,
+    kind=CT_IMAGE,
+    modality="CT",
+    image_type="",
+    description="",
+    study="",
+    photometric="MONOCHROME2",
+    bits=16,
+    signed=False,
+):
+    samples = 3 if photometric == "RGB" else 1
+    shorts = {0x02: samples, 0x10: stored.shape[-2], 0x11: stored.shape[-1]}
+    shorts |= {0x100: 8 if bits == 8 else 16, 0x101: bits, 0x102: bits - 1, 0x103: signed}
     body = {0x00280000 + tag: ("US", struct.pack("<H", value)) for tag, value in shorts.items()}
-    body |= {0x00080016: ("UI", kind), 0x00080060: ("CS", "CT"), 0x00280004: ("CS", "MONOCHROME2")}
-    body |= {0x7FE00010: ("OW", stored.astype("<u2").tobytes())}
+    body |= {
+        0x00080008: ("CS", image_type.split("/")),
+        0x00080016: ("UI", kind),
+        0x00080060: ("CS", modality),
+        0x0008103E: ("LO", description),
+        0x0020000D: ("UI", study),
+        0x00280004: ("CS", photometric),
+        0x7FE00010: ("OW", stored.repeat(samples).astype("u1" if bits == 8 else "<u2").tobytes()),
+    }
+    return _write_file(path, kind, body | elements)
+
+
+def _write_file(path, kind, elements):
+    meta = _encode({0x00020002: ("UI", kind), 0x00020010: ("UI", "1.2.840.10008.1.2.1")})
     length = _encode({0x00020000: ("UL", struct.pack("<I", len(meta)))})
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(bytes(128) + b"DICM" + length + meta + _encode(body | elements))
+    path.write_bytes(bytes(128) + b"DICM" + length + meta + _encode(elements))
     return path
 
 
