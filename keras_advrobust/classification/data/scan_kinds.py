@@ -90,7 +90,7 @@ def gives_strips(size: Sequence[int], axes: np.ndarray) -> bool:
     """
     if np.argmax(abs(axes[2])) == 2:
         return False
-    width = size[np.argmin(abs(axes[2, :2]))]
+    width = size[int(np.argmin(abs(axes[2, :2])))]
     return size[2] * _MOST_COLUMNS_PER_SLICE < width
 
 
