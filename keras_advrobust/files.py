@@ -4,15 +4,20 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from keras_advrobust.bucket_path import BucketPath, gfile
 
 AnyPath = Path | BucketPath
 
 SCRATCH_PREFIX = ".partial-"
+_TEMPORARY_PREFIX = "keras-advrobust-"
+_LOCK = ".keras-advrobust-in-use"
 
 
 def any_path(path: str | os.PathLike) -> AnyPath:
@@ -23,6 +28,37 @@ def any_path(path: str | os.PathLike) -> AnyPath:
 
 
 @contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Yields a new folder in `parent`, or else among the temporary ones, and then deletes it.
+
+    It holds a lock, which the system drops if the process is killed: see `clear_leftovers`.
+    """
+    if parent is None:
+        clear_leftovers()
+    prefix = SCRATCH_PREFIX if parent else _TEMPORARY_PREFIX
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            with contextlib.suppress(FileNotFoundError):
+                stack.enter_context(filelock.FileLock(folder / _LOCK, thread_local=False))
+            if (folder / _LOCK).exists():  # unless another process has just taken it for a leftover
+                yield folder
+                return
+
+
+def clear_leftovers(parent: Path | None = None) -> None:
+    """Deletes the scratch folders in `parent`, or the temporary ones, that no process holds."""
+    name = (SCRATCH_PREFIX if parent else _TEMPORARY_PREFIX) + "?" * 8  # as mkdtemp names them
+    for folder in list(Path(parent or tempfile.gettempdir()).glob(name)):
+        with contextlib.suppress(OSError):  # it is held, or it is another user's
+            # Earlier releases' drafts have no lock. A temporary folder without one may be anyone's.
+            if not folder.is_symlink() and (parent or (folder / _LOCK).exists()):
+                with filelock.FileLock(folder / _LOCK, timeout=0):
+                    shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
 def atomic_path(path: AnyPath) -> Iterator[Path]:
     """Yields a local scratch path, and moves it to `path` if the block succeeds.
 
@@ -30,8 +66,10 @@ def atomic_path(path: AnyPath) -> Iterator[Path]:
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     beside = path.parent if isinstance(path, Path) else None
-    with tempfile.TemporaryDirectory(dir=beside, prefix=SCRATCH_PREFIX) as scratch:
-        draft = Path(scratch) / path.name
+    if beside:
+        clear_leftovers(beside)
+    with scratch_folder(beside) as scratch:
+        draft = scratch / path.name
         yield draft
         if isinstance(path, Path):
             draft.replace(path)
@@ -39,7 +77,7 @@ def atomic_path(path: AnyPath) -> Iterator[Path]:
             with gfile(path) as files:
                 files.copy(draft, str(path), overwrite=True)
         else:
-            upload = str(path.parent / draft.parent.name)
+            upload = str(path.parent / f"{SCRATCH_PREFIX}{scratch.name}")
             with gfile(path) as files:
                 files.copy(draft, upload)
                 files.rename(upload, str(path), overwrite=True)
@@ -51,10 +89,10 @@ def local_copy(path: AnyPath) -> Iterator[Path]:
     if isinstance(path, Path):
         yield path
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         with gfile(path) as files:
-            files.copy(str(path), Path(scratch) / path.name)
-        yield Path(scratch) / path.name
+            files.copy(str(path), scratch / path.name)
+        yield scratch / path.name
 
 
 def write_bytes(path: AnyPath, content: bytes) -> None:

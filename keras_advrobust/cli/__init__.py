@@ -11,8 +11,9 @@ from typing import Any
 from absl import flags
 
 from keras_advrobust.cli.out_of_memory import explaining_out_of_memory
-from keras_advrobust.cli.process import prepare_process
+from keras_advrobust.cli.process import prepare_process, stopping_cleanly
 from keras_advrobust.errors import UserError, message_of
+from keras_advrobust.files import clear_leftovers
 from keras_advrobust.terminal import console, log
 
 COMMANDS = ("train", "evaluate", "predict", "export", "check_data", "import_weights", "benchmark")
@@ -38,7 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _, *positional = values([name, *rest])
         if len(positional) != getattr(command, "POSITIONAL_ARGUMENTS", 0):
             raise flags.Error(f"Wrong arguments {positional}. Flags take the form --name=value")
-        with _on_strategy(_prepare(command, values)), explaining_out_of_memory(name):
+        clear_leftovers()
+        strategy = _prepare(command, values)
+        with stopping_cleanly(), _on_strategy(strategy), explaining_out_of_memory(name):
             command.run(values, *positional)
     except flags.Error as error:
         return _fail(f"{str(error).rstrip('.')}. See --help.")

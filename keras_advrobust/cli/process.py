@@ -4,15 +4,20 @@ import contextlib
 import ctypes
 import gc
 import logging
+import math
 import os
 import platform
 import signal
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from keras_advrobust.errors import Interrupted
 from keras_advrobust.terminal import log
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SECONDS_TO_CLEAN_UP = 3.0
 
 
 def prepare_process(
@@ -72,6 +77,27 @@ def _configure() -> bool:
     is_quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     return is_quiet
+
+
+@contextlib.contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """Inside, a signal to stop raises `Interrupted`, so results are kept and drafts removed."""
+    latest = -math.inf
+
+    def stop(number: int, _: object) -> None:
+        nonlocal latest
+        # `timeout` signals the process and then its group, and people press Ctrl-C twice.
+        if time.monotonic() - latest > _SECONDS_TO_CLEAN_UP:
+            latest = time.monotonic()
+            raise Interrupted(number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # only that one gets signals
+            for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+                # Not one that nohup ignores, or that a calling program handles.
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Unpacks zip and tar archives that may come from anywhere."""
 
+import atexit
 import contextlib
 import shutil
 import tarfile
@@ -10,6 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, TypeVar
 
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import scratch_folder
 from keras_advrobust.reading.limits import MAX_UNPACKED_BYTES
 
 Member = TypeVar("Member")
@@ -18,6 +20,17 @@ _UTF8_FLAG = 0x800
 
 def is_archive(path: Path) -> bool:
     return path.is_file() and path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))
+
+
+def unpacked(archive: Path) -> Path:
+    """The archive's files, in a folder that lasts as long as the process."""
+    with contextlib.ExitStack() as stack:
+        # Deep enough that a search for images nearby never reaches other temporary folders.
+        folder = stack.enter_context(scratch_folder()) / "unpacked" / "from" / archive.name
+        folder.mkdir(parents=True)
+        unpack(archive, folder)
+        atexit.register(stack.pop_all().close)
+    return folder
 
 
 def unpack(archive: Path, folder: Path) -> None:
