@@ -53,15 +53,25 @@ class Cell:
         """Follows the image, so that any model and any subset meet the same noise."""
         return list(f"{image_key} {self.corruption} {self.severity}".encode())
 
+    @property
+    def attack_label(self) -> str:
+        """The attack as it is run, without its budget."""
+        return attack_title(str(self.attack), self.steps, self.queries)
+
     def __str__(self) -> str:
         corruption = self.corruption and f"{self.corruption.replace('_', ' ')} {self.severity}"
-        attack = self.attack and f"{attack_title(self.attack)} {self.epsilon:g}/255"
+        attack = self.attack and f"{self.attack_label} {self.epsilon:g}/255"
         return ", ".join(filter(None, [corruption, attack])) or "clean"
 
 
-def attack_title(name: str) -> str:
+def attack_title(name: str, steps: int | None = None, queries: int | None = None) -> str:
+    """`steps` and `queries` are given where they are not the attack's standard ones."""
+    counts = (steps, "step", "steps"), (queries, "query", "queries")
+    changes = ", ".join(f"{n} {one if n == 1 else many}" for n, one, many in counts if n)
+    if name == "autoattack":  # the bare name stands for fixed settings
+        return f"Non-standard AutoAttack ({changes})" if changes else "AutoAttack"
     method, dash, variant = name.replace("_", "-").partition("-")
-    return "AutoAttack" if name == "autoattack" else method.upper() + dash + variant
+    return method.upper() + dash + variant + (f" ({changes})" if changes else "")
 
 
 @dataclasses.dataclass(frozen=True)

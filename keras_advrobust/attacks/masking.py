@@ -81,10 +81,12 @@ def check_gradient_masking(
         return float((~result.robust).sum() / len(images))
 
     if autoattack is None:
-        black_box = _black_box(gain_over_apgd(square, epsilon), _SAMPLING_NOISE)
+        gain = gain_over_apgd(square, epsilon)
+        black_box = _black_box(gain, _SAMPLING_NOISE, apgd.steps, square.queries)
     else:
-        left = autoattack.notes["accuracy_after"]
-        black_box = _black_box(left["fab"] - left["square"], _SQUARE_GAIN_IN_AUTOATTACK)
+        left, settings = autoattack.notes["accuracy_after"], autoattack.notes["settings"]
+        gain, effort = left["fab"] - left["square"], (settings["steps"], settings["queries"])
+        black_box = _black_box(gain, _SQUARE_GAIN_IN_AUTOATTACK, *effort)
     return [
         constant,
         _hidden_logits(classifier),
@@ -191,11 +193,12 @@ def _unlimited_budget(accuracy: float) -> Finding:
     )
 
 
-def _black_box(gain: float, limit: float) -> Finding:
+def _black_box(gain: float, limit: float, steps: int, queries: int) -> Finding:
     return _finding(
         "black_box",
         gain,
         limit,
-        f"{gain:.1%} of the images withstand the gradient attacks but fall to Square.",
+        f"{gain:.1%} of the images withstand {steps}-step gradient attacks but fall to "
+        f"{queries}-query Square.",
         "Random search should not beat gradients, so the true accuracy may be lower still.",
     )

@@ -25,6 +25,7 @@ from keras_advrobust.classification.saliency import overlay, to_picture
 from keras_advrobust.exam import Cell, Conventions, Metrics, Outcome, Panel, Progress
 from keras_advrobust.input_keys import key_of_path
 from keras_advrobust.prefetch import in_lists
+from keras_advrobust.reading.folders import list_folder
 
 
 def conventions(epsilon: float) -> Conventions:
@@ -70,7 +71,7 @@ class ClassificationExam:
         settings = slices.preprocessing.to_json(), slices.labels.tolist(), slices.studies
         yield json.dumps(settings).encode()
         for path in dict.fromkeys(sample.path for sample in slices.samples):
-            files = sorted(path.iterdir()) if path.is_dir() else [path]
+            files = [path / name for name in list_folder(path).files] if path.is_dir() else [path]
             yield from (file.read_bytes() for file in files if file.is_file())
 
     def score(self, cell: Cell, progress: Progress) -> Outcome:

@@ -44,9 +44,10 @@ def classification_metrics(
     )
     sums = np.stack([np.bincount(cases, column) for column in probabilities.T], axis=1)
     means = sums / np.bincount(cases)[:, None]
+    per_study = _scores(labels[firsts], means, class_names, patient_ids[firsts])
     return {
         **_scores(labels, probabilities, class_names, patient_ids),
-        "per_study": _scores(labels[firsts], means, class_names, patient_ids[firsts]),
+        "per_study": {"studies": int(study_ids.max()) + 1} | per_study,
     }
 
 

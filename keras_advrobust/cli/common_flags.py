@@ -87,4 +87,5 @@ def require_output_folder(values: flags.FlagValues) -> None:
     """Fails before the work rather than after it."""
     if (values.output / "run.json").exists():
         raise UserError("--output must not be a run folder itself. A folder inside it will do.")
-    values.output.mkdir(parents=True, exist_ok=True)
+    if values.output.exists() and not values.output.is_dir():
+        raise UserError(f"--output must be a folder, and {values.output} is a file.")

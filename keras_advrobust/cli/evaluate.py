@@ -3,8 +3,11 @@
 Run again with the same --output, it keeps the cells that it has finished.
 """
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Callable
+from pathlib import Path
 
 from absl import flags
 
@@ -13,6 +16,8 @@ from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.tables import print_evaluation
 from keras_advrobust.files import write_json, write_text
 from keras_advrobust.terminal import log
+
+_METRICS, _REPORT, _CELLS = "metrics.json", "report.html", "cells"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -49,23 +54,35 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     from keras_advrobust.distributed import is_chief
     from keras_advrobust.evaluation import Request, evaluate, short_names
-    from keras_advrobust.reporting.report import render_report
+    from keras_advrobust.evaluation.cache import is_cell_file
+    from keras_advrobust.reading.output_folder import OutputFolder
+    from keras_advrobust.reporting.report import is_report, render_report
 
+    common_flags.require_output_folder(values)
     request = Request(**{f.name: values[f.name].value for f in dataclasses.fields(Request)})
     folders = dict(zip(short_names(values.model_dir), values.model_dir, strict=True))
     models = {name: keras_advrobust.load(folder, values.last) for name, folder in folders.items()}
-    if is_chief():
-        common_flags.require_output_folder(values)
-    evaluation = evaluate(models, request, cache=values.output / "cells")
-    report = values.output / "report.html"
-    if is_chief():
-        report.unlink(missing_ok=True)  # an earlier one must not outlast its figures
-        write_json(values.output / "metrics.json", evaluation.as_metrics())
-        print_evaluation(evaluation)
-    page = render_report(evaluation, short_names([values.data])[0])  # all workers run the gallery
-    if is_chief():
-        write_text(report, page)
-        log.info(f"The report is {report}.")
+    recognizers = {_METRICS: _is_metrics_file, _REPORT: is_report, _CELLS: is_cell_file}
+    output = OutputFolder(values.output, recognizers)
+    with output.claim([_METRICS, _REPORT], [_CELLS]) if is_chief() else contextlib.nullcontext():
+        evaluation = evaluate(models, request, cache=values.output / _CELLS)
+        if is_chief():
+            output.remove(_REPORT)  # an earlier one must not outlast its figures
+            with output.writing(_METRICS) as draft:
+                write_json(draft, evaluation.as_metrics())
+            print_evaluation(evaluation)
+        page = render_report(evaluation, short_names([values.data])[0])  # all run the gallery
+        if is_chief():
+            with output.writing(_REPORT) as draft:
+                write_text(draft, page)
+            log.info(f"The report is {values.output / _REPORT}.")
+
+
+def _is_metrics_file(path: Path) -> bool:
+    """Whether evaluate wrote it. That of a run folder has other keys."""
+    metrics = json.loads(path.read_bytes())
+    first = metrics["models"][metrics["baseline"]] if "baseline" in metrics else metrics
+    return {"available_images", "independent_units", "clean", "intervals"} <= set(first)
 
 
 class _NumbersParser(flags.ListParser):

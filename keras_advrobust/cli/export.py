@@ -18,8 +18,8 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     from keras_advrobust.serving.export import export
 
-    predictor = common_flags.load_predictor(values)
     common_flags.require_output_folder(values)
+    predictor = common_flags.load_predictor(values)
     with muted():  # the check's session prints a notice that ignores the log level
         version = export(predictor, values.output)
     log.info(f"Exported to {version}. It agrees with the Keras model.")

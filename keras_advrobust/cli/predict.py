@@ -22,6 +22,6 @@ def run(values: flags.FlagValues) -> None:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     from keras_advrobust.prediction import write_predictions
 
-    predictor = common_flags.load_predictor(values)
     common_flags.require_output_folder(values)
+    predictor = common_flags.load_predictor(values)
     write_predictions(predictor, values.input, values.output, values.pictures)

@@ -33,8 +33,8 @@ def print_evaluation(evaluation: "Evaluation") -> None:
     for title, path in tables.grids(evaluation).items():
         titled += [(f"{title}: {t.title}", t) for t in tables.heat_maps(evaluation, path)]
     titled += [(t.title, t) for t in tables.budgets(evaluation)]
-    images = tables.first_model(evaluation)["images"]
-    titled.append((f"Headline: {images} images, with 95% intervals", tables.headline(evaluation)))
+    images = f"{tables.first_model(evaluation)['images']} images{tables.shifted_sizes(evaluation)}"
+    titled.append((f"Headline: {images}, with 95% intervals", tables.headline(evaluation)))
     for title, table in titled:
         rows = (
             [row.label, *(f"{entry.text}\n{entry.interval}".strip() for entry in row.entries)]

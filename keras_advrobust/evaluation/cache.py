@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -41,6 +42,10 @@ def digest(parts: Iterable[bytes]) -> str:
     for part in parts:
         total.update(hashlib.sha256(part).digest())
     return total.hexdigest()[:24]
+
+
+def is_cell_file(path: Path) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{24}/[0-9a-f]{24}\.json", f"{path.parent.name}/{path.name}"))
 
 
 def _file_name(key: object) -> str:

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from keras_advrobust import corruptions
+from keras_advrobust.attacks import ATTACKS
 from keras_advrobust.attacks.inputs import check_epsilon
 from keras_advrobust.errors import UserError
 from keras_advrobust.exam import Cell, Conventions
 from keras_advrobust.interfaces import Predictor
+from keras_advrobust.settings import require_count
 
 _CURVE = (0.25, 0.5, 2)  # the default further budgets, as multiples of epsilon
 _GROUPS = {"all": corruptions.NAMES, "validation": corruptions.VALIDATION_NAMES}
@@ -57,6 +59,11 @@ class Plan:
         """How many of the corrupted cells count towards mPC."""
         return sum(cell.corruption in corruptions.NAMES for cell in self.corrupted)
 
+    def attack_on_corrupted(self) -> Cell | None:
+        """The attack that also runs on the corrupted images, if any does."""
+        cheap = (cell for cell in self.attacked if cell.attack == self.conventions.cheap_attack)
+        return next(cheap, None) if self.corrupted else None
+
     def shifted_cells(self) -> list[Cell]:
         return [Cell(), *self.attacked]
 
@@ -77,7 +84,12 @@ def make_plan(request: Request, models: Mapping[str, Predictor]) -> Plan:
         if getattr(request, option) is not None and option not in conventions.options:
             raise UserError(f"--{option} does not apply to a model for {tasks[name]}.")
     attacked = [
-        Cell(None, 0, attack, _epsilon(request, models), request.attack_steps, request.queries)
+        Cell(
+            attack=attack,
+            epsilon=_epsilon(request, models),
+            steps=_departure(attack, "steps", request.attack_steps),
+            queries=_departure(attack, "queries", request.queries),
+        )
         for attack in _attacks(request, conventions)
     ]
     curve = [
@@ -104,6 +116,15 @@ def _attacks(request: Request, conventions: Conventions) -> list[str]:
         if not names and getattr(request, option) is not None:
             raise UserError(f"--{option} needs an attack. Add --attacks=pgd, for instance.")
     return list(names)
+
+
+def _departure(attack: str, setting: str, value: int | None) -> int | None:
+    """`value`, unless it is the attack's standard or the attack has no such setting."""
+    if value is not None:
+        require_count(setting, value)
+    # A detector's attacks, such as pgd_box, have the standards of the method that they name.
+    kind = ATTACKS.get(attack) or ATTACKS[attack.partition("_")[0]]
+    return None if value == getattr(kind, setting, value) else value
 
 
 def _epsilon(request: Request, models: Mapping[str, Predictor]) -> float:

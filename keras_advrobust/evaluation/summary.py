@@ -27,7 +27,7 @@ def summarize(plan: Plan, main: Sitting, shifted: Mapping[str, Sitting]) -> Tree
 
 
 def _test_set(plan: Plan, sitting: Sitting) -> Tree:
-    attacks = {cell.attack: sitting.results[cell] for cell in plan.attacked}
+    attacks = {cell.attack: _labelled(cell, sitting.results[cell]) for cell in plan.attacked}
     return {
         "images": len(sitting.exam.keys),
         "available_images": sitting.available_images,
@@ -37,12 +37,16 @@ def _test_set(plan: Plan, sitting: Sitting) -> Tree:
     } | ({"attacks": attacks} if attacks else {})
 
 
+def _labelled(cell: Cell, result: Tree) -> Tree:
+    return result | {"notes": {"label": cell.attack_label} | result.get("notes", {})}
+
+
 def _corruptions(plan: Plan, results: Mapping[Cell, Tree]) -> Tree:
     """The published means are over all 75 cells, so a partial sweep has none of their names."""
     clean = results[Cell()][plan.conventions.scores[0]]
     grid = _grid(plan, plan.corrupted, results)
-    if plan.corrupted_and_attacked:
-        grid["attacked"] = _grid(plan, plan.corrupted_and_attacked, results)
+    if attack := plan.attack_on_corrupted():
+        grid["attacked"] = _labelled(attack, _grid(plan, plan.corrupted_and_attacked, results))
     summary = {"partial": plan.standard_count() < _FULL_SWEEP, "P": clean}
     if not summary["partial"]:
         mean = _standard_mean(grid)

@@ -1,19 +1,31 @@
 """Writes predictions.json and the annotated pictures and videos, as the answers come."""
 
 import contextlib
+import errno
 import itertools
-import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import atomic_path, write_text
 from keras_advrobust.interfaces import Prediction, Predictor
-from keras_advrobust.prediction.streams import name_in, named_records
-from keras_advrobust.prediction.video import is_video, video_writer
+from keras_advrobust.prediction.records import RecordFile, is_record_file
+from keras_advrobust.prediction.streams import name_in
+from keras_advrobust.prediction.video import is_encoded_as_our_videos, is_video, video_writer
+from keras_advrobust.reading.output_folder import (
+    JPEG_QUALITY,
+    OutputFolder,
+    is_encoded_as_our_pictures,
+)
 from keras_advrobust.terminal import log, progress_bar
+
+_RESULTS, _ANNOTATED = "predictions.json", "annotated"
+_OLD_MARK = ".annotated"  # earlier releases put it beside their pictures, and noted no digests
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+_Stream = Generator[Prediction, None, None]
 
 
 def write_predictions(
@@ -21,48 +33,93 @@ def write_predictions(
 ) -> None:
     """Does what the `predict` command does. Bad files raise UserError once the rest is written."""
     source = Path(source)
-    results, annotated = Path(output, "predictions.json"), Path(output, "annotated")
     if not source.exists():
         raise UserError(f"The input {source} does not exist.")
-    own = annotated.resolve()
-    inputs = [path for path in predictor.find_inputs(source) if own not in path.resolve().parents]
-    if not inputs:
-        raise UserError(f"All the inputs lie in {annotated}. Choose another output folder.")
+    folder = _output_folder(Path(output))
+    folders = [_ANNOTATED] if pictures or folder.holds(_ANNOTATED) else []
+    with folder.claim([_RESULTS], folders), contextlib.ExitStack() as streams:
+        inputs = predictor.find_inputs(source)
+        if folders:
+            _require_outside(folder.path / _ANNOTATED, inputs)
+        names = _picture_names(source, inputs) if pictures else {}
+        folder.require_replaceable(names.values())
 
-    predictions = _with_progress(predictor.predict_files(inputs), inputs)
-    if pictures:
-        _claim(annotated)
-        predictions = _with_pictures(predictions, _picture_paths(source, inputs, annotated))
-    errors = []
-    with atomic_path(results) as draft, draft.open("w") as file:
-        file.write("[")
-        for number, record in enumerate(named_records(source, predictions)):
-            file.write(",\n" if number else "\n")
-            file.write(json.dumps(record, allow_nan=False))
-            if "error" in record:
-                errors.append(record["error"])
-        file.write("\n]\n")
-    summary = f"{results} has the answers for {len(inputs) - len(errors)} of {len(inputs)} inputs."
-    if errors:
-        raise UserError(f"{errors[0]} {summary}")
+        def closing(stream: _Stream) -> _Stream:
+            return streams.enter_context(contextlib.closing(stream))
+
+        predictions = closing(_with_progress(predictor.predict_files(inputs), inputs))
+        first = next(predictions)  # a command that cannot start costs no earlier output
+        folder.remove(_RESULTS, *folders)
+        (folder.path / _OLD_MARK).unlink(missing_ok=True)
+        stream: Iterator[Prediction] = itertools.chain([first], predictions)
+        problems: list[str] = []
+        if pictures:
+            stream = closing(_with_pictures(stream, folder, names, problems))
+        errors = _write_records(stream, source, inputs, folder)
+    answered = f"{len(inputs) - len(errors)} of {len(inputs)} inputs"
+    summary = f"{folder.path / _RESULTS} has the answers for {answered}."
+    if problems or errors:
+        raise UserError(" ".join([*problems, *errors[:1], summary]))
     log.info(summary)
 
 
-def _claim(annotated: Path) -> None:
-    """Marks the folder as ours, so that a user's own folder of that name is never written to."""
-    mark = annotated.with_name(f".{annotated.name}")
-    if not mark.exists() and any(annotated.glob("*")):
-        raise UserError(
-            f"{annotated} holds files that predict did not write. Choose another output folder."
-        )
-    write_text(mark, "")
+def _output_folder(path: Path) -> OutputFolder:
+    def is_old_picture(file: Path) -> bool:
+        is_ours = is_encoded_as_our_videos if is_video(file) else is_encoded_as_our_pictures
+        return (path / _OLD_MARK).is_file() and is_ours(file)
+
+    return OutputFolder(path, {_RESULTS: is_record_file, _ANNOTATED: is_old_picture})
 
 
-def _with_progress(predictions: Iterable[Prediction], inputs: list[Path]) -> Iterator[Prediction]:
+def _require_outside(annotated: Path, inputs: list[Path]) -> None:
+    place = annotated.resolve()
+    for path in inputs:
+        # Path.resolve raises on a link to itself, which is only one bad input.
+        if Path(os.path.realpath(path)).is_relative_to(place):
+            raise UserError(
+                f"The input {path} lies in {annotated}, which predict replaces. "
+                "Choose another output folder."
+            )
+
+
+def _write_records(
+    predictions: Iterable[Prediction], source: Path, inputs: list[Path], folder: OutputFolder
+) -> list[str]:
+    """Returns the bad files' messages. Whatever stops it, the finished records are kept."""
+    places = {path: place for place, path in enumerate(inputs)}
+    names = [*(name_in(source, path) for path in inputs), None]
+    errors, stop = [], None
+    with folder.writing(_RESULTS) as draft, draft.open("wb", buffering=0) as file:
+        records = RecordFile(file)
+        try:
+            for prediction in predictions:
+                place = places[prediction.path]
+                finished = place if prediction.frame else place + 1
+                records.add({"file": names[place]} | prediction.record, finished, names[finished])
+                if "error" in prediction.record:
+                    errors.append(prediction.record["error"])
+        except BaseException as error:
+            if records.is_empty:
+                raise
+            stop = error
+        records.end(is_whole=stop is None)
+    if stop is None:
+        return errors
+    summary = (
+        f"The output is partial: {folder.path / _RESULTS} has the records of the first "
+        f"{records.finished_inputs} of {len(inputs)} inputs."
+    )
+    if isinstance(stop, OSError) and stop.errno in _NO_ROOM:
+        raise UserError(f"{stop.strerror}. {summary} Make room, and run it again.") from stop
+    log.warning(summary)
+    raise stop
+
+
+def _with_progress(predictions: Iterable[Prediction], inputs: list[Path]) -> _Stream:
     places = {path: place for place, path in enumerate(inputs)}
     with progress_bar(transient=True) as bar:
         task = bar.add_task("Predicting", total=len(inputs), status="")
-        for prediction in predictions:
+        for prediction in _naming_failures(predictions):
             yield prediction
             frame = prediction.frame
             share = (frame.number + 1) / max(frame.count, frame.number + 1) if frame else 1
@@ -70,29 +127,46 @@ def _with_progress(predictions: Iterable[Prediction], inputs: list[Path]) -> Ite
             bar.update(task, completed=places[prediction.path] + share, status=status)
 
 
-def _picture_paths(source: Path, inputs: list[Path], folder: Path) -> dict[Path, Path]:
+def _naming_failures(predictions: Iterable[Prediction]) -> _Stream:
+    """An OSError of the predictor's must not pass for a picture that cannot be written."""
+    try:
+        yield from predictions
+    except OSError as error:
+        raise UserError(f"Prediction failed: {error}.") from error
+
+
+def _picture_names(source: Path, inputs: list[Path]) -> dict[Path, str]:
     """A name keeps its suffix and gets the new one, so that no two inputs share a picture."""
     names = {name_in(source, path): path for path in inputs}
-    paths = {}
+    pictures = {}
     for name, path in names.items():
         suffix = ".mp4" if is_video(path) else ".jpg"
         stem = name.removesuffix(suffix)
-        paths[path] = folder / f"{name if stem in names else stem}{suffix}"
-    return paths
+        pictures[path] = f"{_ANNOTATED}/{name if stem in names else stem}{suffix}"
+    return pictures
 
 
 def _with_pictures(
-    predictions: Iterable[Prediction], paths: dict[Path, Path]
-) -> Iterator[Prediction]:
+    predictions: Iterable[Prediction],
+    folder: OutputFolder,
+    names: dict[Path, str],
+    problems: list[str],
+) -> _Stream:
+    """Once a picture finds no room, it draws no more, and leaves what room there is to records."""
     for path, of_file in itertools.groupby(predictions, lambda prediction: prediction.path):
         try:
-            yield from _drawing(of_file, paths[path])
+            if not problems:
+                yield from _drawing(of_file, folder, names[path])
         except OSError as error:
-            log.warning(f"{paths[path]} cannot be written: {error.strerror or error}.")
-            yield from of_file  # noqa: B031 (what is left of it)
+            failure = f"{folder.path / names[path]} cannot be written: {error.strerror or error}."
+            if error.errno in _NO_ROOM:
+                problems.append(f"{failure} The pictures are partial: it and the rest are missing.")
+            else:
+                log.warning(failure)
+        yield from of_file  # noqa: B031 (what is left of it)
 
 
-def _drawing(of_file: Iterator[Prediction], path: Path) -> Iterator[Prediction]:
+def _drawing(of_file: Iterator[Prediction], folder: OutputFolder, name: str) -> _Stream:
     """Yields each prediction before drawing it, so that a failure to draw loses none."""
     with contextlib.ExitStack() as stack:
         for prediction in of_file:
@@ -101,9 +175,11 @@ def _drawing(of_file: Iterator[Prediction], path: Path) -> Iterator[Prediction]:
                 continue
             picture, frame = prediction.draw(), prediction.frame
             if not frame:
-                picture.save(stack.enter_context(atomic_path(path)), quality=92)
+                with folder.writing(name) as draft:
+                    picture.save(draft, quality=JPEG_QUALITY)
                 continue
             if frame.number == 0:
-                writer = video_writer(path, picture.height, picture.width, frame.rate)
+                draft = stack.enter_context(folder.writing(name))
+                writer = video_writer(draft, picture.height, picture.width, frame.rate)
                 append = stack.enter_context(writer)
             append(np.asarray(picture))

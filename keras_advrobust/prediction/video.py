@@ -1,6 +1,7 @@
 """Reads and writes videos a frame at a time."""
 
 import contextlib
+import errno
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from keras_advrobust.terminal import log
 
 _SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
 _USUAL_RATE = 30.0  # for a file that states none
+_LONGEST_SIDE = 8190  # of an MPEG-4 Part 2 frame
 _SLACK_SECONDS = 1.0  # a header's length is an estimate, and may be the sound's
 
 
@@ -61,7 +63,15 @@ def video_writer(
             writer.release()
         # The writer reports no failure.
         if cv2.VideoCapture(name, cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FRAME_COUNT) != count:
-            raise OSError("the disk is full, or a side is over 8190 pixels")
+            if max(size) > _LONGEST_SIDE:
+                raise OSError(f"a side is over {_LONGEST_SIDE} pixels")
+            raise OSError(errno.ENOSPC, "the disk seems to be full")
+
+
+def is_encoded_as_our_videos(path: Path) -> bool:
+    """Whether it is MPEG-4 Part 2 in MP4, which cameras and editors no longer write."""
+    codec = cv2.VideoCapture(_opencv_name(path), cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FOURCC)
+    return path.suffix == ".mp4" and codec in [cv2.VideoWriter.fourcc(*x) for x in ("mp4v", "FMP4")]
 
 
 def _frames(capture: cv2.VideoCapture, path: Path) -> Iterator[tuple[Frame, np.ndarray]]:

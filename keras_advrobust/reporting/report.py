@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from pathlib import Path
 
 import jinja2
 import matplotlib
@@ -34,6 +35,8 @@ def render_report(evaluation: Evaluation, data_name: str) -> str:
         line_of=charts.line_of,
         shading=_Shading,
         cautions=list(tables.cautions(evaluation)),
+        problems=tables.problems(evaluation),
+        shifted_sizes=tables.shifted_sizes(evaluation),
         headline=tables.headline(evaluation),
         heat_maps={
             title: tables.heat_maps(evaluation, path)
@@ -47,6 +50,10 @@ def render_report(evaluation: Evaluation, data_name: str) -> str:
         all_figures=list(tables.all_figures(evaluation)),
         gallery=evaluation.draw_gallery(),
     )
+
+
+def is_report(path: Path) -> bool:
+    return b'<footer class="note">Made by keras-advrobust.' in path.read_bytes()
 
 
 class _Shading:

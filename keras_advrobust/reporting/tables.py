@@ -20,7 +20,7 @@ from keras_advrobust.reporting.entries import (
 
 _SUMMARIES = {
     "CCE": "CCE, error when corrupted",
-    "ACE": "ACE, error when also attacked",
+    "ACE": "ACE, error when also under {attack}",
     "mPC": "mPC, mean {score} when corrupted",
     "rPC": "rPC, share of clean {score} kept",
 }
@@ -58,13 +58,14 @@ def headline(evaluation: Evaluation) -> Table:
     main, (_, *harder) = scores[0], conditions(evaluation).items()
     figures: list[tuple[str, KeyPath]] = [(f"Clean {words(s)}", ("clean", s)) for s in scores]
     summary = first_model(evaluation).get("corruptions", {})
+    attack = evaluation.plan.attack_on_corrupted()
     if summary.get("partial"):
         label = f"Partial sweep, mean {main} of {len(evaluation.plan.corrupted)} cells"
         figures.append((label, ("corruptions", "mean")))
         if "attacked" in summary:
-            figures.append((f"{label}, attacked", ("corruptions", "attacked", "mean")))
+            figures.append((f"{label}, under {attack}", ("corruptions", "attacked", "mean")))
     figures += [
-        (label.format(score=main), ("corruptions", key))
+        (label.format(score=main, attack=attack), ("corruptions", key))
         for key, label in _SUMMARIES.items()
         if key in summary
     ]
@@ -93,14 +94,33 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
         )
 
 
+def problems(evaluation: Evaluation) -> list[str]:
+    """What is wrong with the data. Each names its model or set, unless it is common or the main."""
+    models_of: dict[str, dict[str, None]] = {}
+    for name, metrics in evaluation.models.items():
+        shifted = {f"{title}: ": part for title, part in metrics.get("shifted", {}).items()}
+        for prefix, part in {"": metrics, **shifted}.items():
+            for problem in part.get("problems", ()):
+                models_of.setdefault(prefix + problem, {})[name] = None
+    return [
+        problem if len(names) == len(evaluation.models) else f"{', '.join(names)}: {problem}"
+        for problem, names in models_of.items()
+    ]
+
+
+def shifted_sizes(evaluation: Evaluation) -> str:
+    """To follow the number of the main set's images."""
+    shifted = first_model(evaluation).get("shifted", {})
+    return "".join(f", {part['images']} of {name}" for name, part in shifted.items())
+
+
 def grids(evaluation: Evaluation) -> dict[str, KeyPath]:
     """Where the sweeps lie: corrupted, and corrupted and then attacked."""
     plan, main = evaluation.plan, main_score(evaluation)
     paths: dict[str, KeyPath] = (
         {f"{main} when corrupted": ("corruptions",)} if plan.corrupted else {}
     )
-    for cell in plan.corrupted_and_attacked[:1]:
-        attack = dataclasses.replace(cell, corruption=None)
+    if attack := plan.attack_on_corrupted():
         paths[f"{main} when corrupted, under {attack}"] = ("corruptions", "attacked")
     return paths
 
@@ -147,9 +167,9 @@ def all_figures(evaluation: Evaluation) -> Iterator[Table]:
     for name, metrics in evaluation.models.items():
         columns = {label: look_up(metrics, path) for label, path in conditions(evaluation).items()}
         yield _figures(name, columns)
-        studies = {label: x["per_study"] for label, x in columns.items() if "per_study" in x}
-        if any(x["count"] < columns[label]["count"] for label, x in studies.items()):
-            yield _figures(f"{name}, by study: {studies['Clean']['count']} studies", studies)
+        yield from _by_study(evaluation, name, metrics)
+        for set_name, part in metrics.get("shifted", {}).items():
+            yield from _by_study(evaluation, f"{name} on {set_name}", part)
 
 
 def per_class(evaluation: Evaluation) -> Iterator[Table]:
@@ -179,6 +199,20 @@ def confusion_matrices(evaluation: Evaluation) -> Iterator[Table]:
                     for item, counts in zip(figures["per_class"], matrix, strict=True)
                 ]
                 yield Table(f"{name}: {label}", ["true \\ answer", *figures["per_class"]], rows)
+
+
+def _by_study(evaluation: Evaluation, title: str, test_set: Metrics) -> Iterator[Table]:
+    """One test set's table, unless that would only repeat its figures by slice."""
+    clean = test_set["clean"].get("per_study")
+    if clean and clean["count"] < test_set["clean"]["count"]:
+        count = "1 study" if clean["studies"] == 1 else f"{clean['studies']} studies"
+        if clean["count"] > clean["studies"]:
+            count += f", scored as {clean['count']}, once for each label"
+        attacked = {
+            str(cell): test_set["attacks"][cell.attack]["per_study"]
+            for cell in evaluation.plan.attacked
+        }
+        yield _figures(f"{title}, by study: {count}", {"Clean": clean} | attacked)
 
 
 def _figures(title: str, columns: dict[str, Metrics]) -> Table:

@@ -1,14 +1,14 @@
 """Writes a predictor as the next version of a TF Serving model."""
 
 import errno
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import keras
 
-from keras_advrobust.files import SCRATCH_PREFIX
+from keras_advrobust.files import clear_leftovers, scratch_folder
 from keras_advrobust.interfaces import Predictor, Signature
+from keras_advrobust.reading.output_folder import list_as_output
 from keras_advrobust.serving.checks import require_agreement, require_stock_operations
 from keras_advrobust.serving.warm_up import example_input, write_warm_up
 
@@ -18,12 +18,15 @@ def export(predictor: Predictor, folder: Path) -> Path:
     signatures = predictor.signatures()
     examples = {name: example_input(signature.spec) for name, signature in signatures.items()}
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH_PREFIX) as scratch:
-        draft = Path(scratch, "model")
+    clear_leftovers(folder)
+    with scratch_folder(folder) as scratch:
+        draft = scratch / "model"
         write_saved_model(predictor.network, signatures, draft)
         write_warm_up(draft, signatures, examples)
         require_stock_operations(draft)
         require_agreement(draft, signatures, examples)
+        # Listed in the version's own folder, so that the base path holds nothing but versions.
+        list_as_output(draft, {path.name for path in draft.iterdir()})
         return publish(draft, folder)
 
 

@@ -147,7 +147,7 @@ def test_old_cells_never_answer_for_something_else(index, scored, tmp_path, chan
     pixels = np.full((200, 200), 50, np.uint8)
     Image.fromarray(pixels).save(big)
     index.write_text(index.read_text() + "\nbig.bmp,dark,big")
-    model, options = brightness_model(), {"attacks": ["fgsm"]}
+    model, options = brightness_model(), {"attacks": ["mim" if change == "steps" else "fgsm"]}
     evaluate({"a": model}, Request(index, **options), tmp_path / "cells")
     if change == "weights":
         model = brightness_model(129)

@@ -100,9 +100,12 @@ def test_memory_does_not_grow_with_a_videos_length(detector, tmp_path):
 
 
 def test_a_picture_that_cannot_be_written_loses_no_answer(detector, tmp_path, caplog, monkeypatch):
+    def refuse(*_):
+        raise OSError("a side is too long")
+
     monkeypatch.setattr(log, "propagate", True)
     video = write_video(tmp_path / "a.mp4", [grey(100)] * 3)
-    (tmp_path / "annotated").touch()
+    monkeypatch.setattr("keras_advrobust.prediction.output.video_writer", refuse)
     write_predictions(detector, video, tmp_path)
     assert len(json.loads((tmp_path / "predictions.json").read_text())) == 3
     assert "a.mp4 cannot be written" in caplog.text
@@ -112,7 +115,7 @@ def test_a_user_s_own_annotated_folder_is_not_written_to(detector, tmp_path):
     for name in "a.png", "annotated/a.png":
         writers.write_image(tmp_path / name, grey(100))
     before = (tmp_path / "annotated/a.png").read_bytes()
-    with pytest.raises(UserError, match="files that predict did not write"):
+    with pytest.raises(UserError, match="files that keras-advrobust did not write"):
         write_predictions(detector, tmp_path, tmp_path)
     assert [path.read_bytes() for path in tmp_path.glob("annotated/*")] == [before]
 
