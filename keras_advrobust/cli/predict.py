@@ -9,7 +9,7 @@ from keras_advrobust.cli import common_flags
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_model(values)
-    text = "An image, a video, a CT volume or series, or a folder of them."
+    text = "An image, a video, a CT volume or series, a folder of them, or a CT set's CSV index."
     common_flags.define_path(values, "input", text, required=True)
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
     common_flags.define_score_threshold(values)

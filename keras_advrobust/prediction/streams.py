@@ -1,6 +1,7 @@
 """What both tasks need to answer a stream of files, of which some may be bad."""
 
 import concurrent.futures
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,7 +46,13 @@ def answer_of(prediction: Prediction) -> dict[str, Any]:
 
 
 def name_in(source: Path, path: Path) -> str:
-    return path.absolute().name if path == source else path.relative_to(source).as_posix()
+    """Never leads out of a folder that it is joined to, though an index may list any path."""
+    if path == source:
+        return path.absolute().name
+    if source.is_dir():
+        return path.relative_to(source).as_posix()
+    whole, folder = (Path(os.path.abspath(each)) for each in (path, source.parent))  # noqa: PTH100
+    return whole.relative_to(folder if folder in whole.parents else whole.anchor).as_posix()
 
 
 def named_records(source: Path, predictions: Iterable[Prediction]) -> Iterator[dict[str, Any]]:
