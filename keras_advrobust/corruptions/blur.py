@@ -6,6 +6,7 @@ import numpy as np
 from keras_advrobust.corruptions.pixels import (
     TRUNCATE,
     enlarge,
+    in_bands,
     smoothed,
     streak,
     truncated,
@@ -34,14 +35,15 @@ def glass_blur(
     pixels = gaussian_blur(image, random, sigma).reshape(height * width, -1)
     sources = _scatter(height, width, reach, random)
     for _ in range(passes - 1):
-        sources = sources.take(_scatter(height, width, reach, random))
-    return gaussian_blur(pixels.take(sources, axis=0).reshape(image.shape), random, sigma)
+        sources = _take(sources, _scatter(height, width, reach, random))
+    return gaussian_blur(_take(pixels, sources).reshape(image.shape), random, sigma)
 
 
 def motion_blur(
     image: np.ndarray, random: np.random.Generator, taps: int, sigma: float
 ) -> np.ndarray:
-    return truncated(streak(image, taps, sigma, degrees=random.uniform(-45, 45)))
+    degrees = random.uniform(-45, 45)
+    return in_bands(lambda band: truncated(streak(band, taps, sigma, degrees)), image, margin=taps)
 
 
 def zoom_blur(image: np.ndarray, _: np.random.Generator, step: float, zooms: int) -> np.ndarray:
@@ -55,7 +57,7 @@ def zoom_blur(image: np.ndarray, _: np.random.Generator, step: float, zooms: int
 
 
 def gaussian_blur(image: np.ndarray, _: np.random.Generator, sigma: float) -> np.ndarray:
-    return truncated(smoothed(image, sigma))
+    return in_bands(lambda band: truncated(smoothed(band, sigma)), image, margin=round(4 * sigma))
 
 
 def _scatter(height: int, width: int, reach: int, random: np.random.Generator) -> np.ndarray:
@@ -64,15 +66,22 @@ def _scatter(height: int, width: int, reach: int, random: np.random.Generator) -
     By definition the pixels inside a margin take turns, from last to first, each copying a random
     neighbour. One that copies a later pixel gets that pixel's copy, so the copies form chains.
     """
-    own = np.arange(height * width)
-    neighbour = own.copy()
+    chain_end = np.arange(height * width, dtype=np.int32)
+    neighbour = chain_end.copy()
     inside = neighbour.reshape(height, width)[
         reach + 1 : height - reach + 1, reach + 1 : width - reach + 1
     ]
-    shifts = np.arange(-reach, reach)
+    shifts = np.arange(-reach, reach, dtype=np.int32)
     offsets = np.add.outer(shifts * width, shifts)
-    inside += offsets.take(random.integers(offsets.size, size=inside.shape, dtype=np.uint16))
-    chain_end = np.maximum(neighbour, own)
-    while not np.array_equal(further := chain_end.take(chain_end), chain_end):
+    inside += in_bands(
+        offsets.take, random.integers(offsets.size, size=inside.shape, dtype=np.uint16)
+    )
+    np.maximum(neighbour, chain_end, out=chain_end)
+    while not np.array_equal(further := _take(chain_end, chain_end), chain_end):
         chain_end = further
-    return neighbour.take(chain_end)
+    return _take(neighbour, chain_end)
+
+
+def _take(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """`values[indices]`, without NumPy's 64-bit copy of all the indices."""
+    return in_bands(lambda band: values.take(band[:, 0], axis=0), indices[:, None])

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from keras_advrobust.corruptions.pixels import in_each_channel, truncated
+from keras_advrobust.corruptions.pixels import in_bands, in_each_channel, pointwise, truncated
 
 _LEVELS = np.arange(256)
 _FIELD_SIDE = 256
@@ -16,6 +16,7 @@ _LONGEST_SIDE = 32766  # OpenCV's limit for `remap`; JPEG's is twice that
 _OVERLAP = 4096  # a whole number of JPEG blocks, and far beyond any elastic shift
 
 
+@pointwise
 def brightness(image: np.ndarray, _: np.random.Generator, lift: float) -> np.ndarray:
     """Adds `lift` to V in HSV."""
     value = functools.reduce(np.maximum, cv2.split(image))
@@ -30,6 +31,7 @@ def contrast(image: np.ndarray, _: np.random.Generator, factor: float) -> np.nda
     return cv2.LUT(image, table.astype(np.uint8))
 
 
+@pointwise
 def saturate(image: np.ndarray, _: np.random.Generator, factor: float, lift: float) -> np.ndarray:
     """Scales S in HSV, and adds `lift` to it. A grey image has none to change."""
     if image.ndim == 2:
@@ -44,7 +46,8 @@ def elastic_transform(
 ) -> np.ndarray:
     height, width = image.shape[:2]
     shifts = [_smooth_noise(height, width, 0.005 * height * strength, random) for _ in "xy"]
-    return _in_pieces(_displace, image, *shifts)
+    reach = math.ceil(max(shifts[1].max(), -shifts[1].min())) + 1
+    return in_bands(functools.partial(_in_pieces, _displace), image, *shifts, margin=reach)
 
 
 def pixelate(image: np.ndarray, _: np.random.Generator, factor: float) -> np.ndarray:

@@ -6,16 +6,20 @@ import statistics
 import numpy as np
 import scipy.special
 
+from keras_advrobust.corruptions.pixels import pointwise
+
 _DRAWS = 1 << 16
 _SHOT_BITS = 12  # keeps a table for all 256 levels within the CPU's cache
 
 
+@pointwise
 def gaussian_noise(image: np.ndarray, random: np.random.Generator, deviation: float) -> np.ndarray:
     noisy = _gaussian_quantiles(deviation).take(_uniform_uint16(image, random))
     noisy += image
     return noisy.clip(0, 255, out=noisy).astype(np.uint8)
 
 
+@pointwise
 def shot_noise(image: np.ndarray, random: np.random.Generator, photons: int) -> np.ndarray:
     """Counts photons, of which white has `photons` on average."""
     index = np.left_shift(image, _SHOT_BITS, dtype=np.int32)
@@ -23,6 +27,7 @@ def shot_noise(image: np.ndarray, random: np.random.Generator, photons: int) -> 
     return _shot_quantiles(photons).take(index)
 
 
+@pointwise
 def impulse_noise(image: np.ndarray, random: np.random.Generator, share: float) -> np.ndarray:
     """Sets a share of the channel values to 0 or 255."""
     draws = _uniform_uint16(image, random)
@@ -31,6 +36,7 @@ def impulse_noise(image: np.ndarray, random: np.random.Generator, share: float) 
     return image * kept + white * np.uint8(255)
 
 
+@pointwise
 def speckle_noise(image: np.ndarray, random: np.random.Generator, deviation: float) -> np.ndarray:
     """Gaussian noise in proportion to each value."""
     gains = _normal_quantiles().take(_uniform_uint16(image, random)) * deviation + 1
@@ -38,7 +44,7 @@ def speckle_noise(image: np.ndarray, random: np.random.Generator, deviation: flo
 
 
 def _uniform_uint16(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    words = random.bit_generator.random_raw(image.size // 4 + 1)
+    words = random.bit_generator.random_raw((image.size + 3) // 4)
     return words.view(np.uint16)[: image.size].reshape(image.shape)
 
 

@@ -1,6 +1,9 @@
 """Operations that several corruptions share, on images of shape [H, W] or [H, W, 3]."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import cv2
 import numpy as np
@@ -8,6 +11,38 @@ import numpy as np
 # The benchmark truncates to uint8 and OpenCV rounds. Adding this first makes OpenCV truncate,
 # and keeps a whole number whole in spite of float32 error.
 TRUNCATE = -0.499
+_BAND_PIXELS = 4_000_000
+
+
+def in_bands(
+    operation: Callable[..., np.ndarray], *arrays: np.ndarray, margin: int = 0
+) -> np.ndarray:
+    """Applies an operation to [H, W, ...] arrays a band at a time, to keep its temporaries small.
+
+    A row of the result may depend on the `margin` rows to either side.
+    """
+    height, width = arrays[0].shape[:2]
+    if height * width <= _BAND_PIXELS:
+        return operation(*arrays)
+    # Noise takes four values from a random word, so these bands get the whole image's draws.
+    rows = 4 * math.ceil(max(_BAND_PIXELS / width, margin) / 4)
+    for top in range(0, height, rows):
+        start = max(0, top - margin)
+        band = operation(*(array[start : top + rows + margin] for array in arrays))
+        if top == 0:
+            result = np.empty((height, *band.shape[1:]), band.dtype)
+        result[top : top + rows] = band[top - start :][:rows]
+    return result
+
+
+def pointwise(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """Runs in bands a function that treats each pixel of its first argument on its own."""
+
+    @functools.wraps(function)
+    def banded(image: np.ndarray, *arguments: Any, **settings: Any) -> np.ndarray:
+        return in_bands(lambda band: function(band, *arguments, **settings), image)
+
+    return banded
 
 
 def in_each_channel(plane: np.ndarray, image: np.ndarray) -> np.ndarray:

@@ -8,7 +8,9 @@ import numpy as np
 from keras_advrobust.corruptions.pixels import (
     TRUNCATE,
     enlarge,
+    in_bands,
     in_each_channel,
+    pointwise,
     smoothed,
     streak,
     truncated,
@@ -64,11 +66,16 @@ def spatter(
     depth[depth < threshold] = 0
     color = _MUD if is_mud else _WATER
     color = (color if image.ndim == 3 else color @ _LUMA).astype(np.float32)
+
+    def with_mud(band: np.ndarray, cover: np.ndarray) -> np.ndarray:
+        return truncated(band + in_each_channel(cover * (cover >= 0.8), band) * (color - band))
+
+    def with_water(band: np.ndarray, glints: np.ndarray) -> np.ndarray:
+        return truncated(band + in_each_channel(strength * glints, band) * color)
+
     if is_mud:
-        cover = smoothed((depth > 0).astype(np.float32), strength)
-        cover = in_each_channel(cover * (cover >= 0.8), image)
-        return truncated(image + cover * (color - image))
-    return truncated(image + in_each_channel(strength * _glints(depth), image) * color)
+        return in_bands(with_mud, image, smoothed((depth > 0).astype(np.float32), strength))
+    return in_bands(with_water, image, _glints(depth))
 
 
 def _glints(depth: np.ndarray) -> np.ndarray:
@@ -80,6 +87,7 @@ def _glints(depth: np.ndarray) -> np.ndarray:
     return shaded / max(shaded.max(), 1)
 
 
+@pointwise
 def _whiten(image: np.ndarray, share: float) -> np.ndarray:
     """Moves each value `share` of the way up to 1.5 times its pixel's grey plus half of white."""
     luma = _LUMA if image.ndim == 3 else np.ones(1)

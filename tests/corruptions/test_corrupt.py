@@ -9,7 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_advrobust.corruptions import NAMES, SEVERITIES, blur, corrupt, digital, require, weather
+from keras_advrobust.corruptions import (
+    NAMES,
+    SEVERITIES,
+    blur,
+    corrupt,
+    digital,
+    pixels,
+    require,
+    weather,
+)
 from keras_advrobust.errors import UserError
 from tests.corruptions.make_peer_outputs import DETERMINISTIC, EVERY_NAME, SMALL, scene
 
@@ -46,6 +55,21 @@ def test_pieces_leave_no_seam(name, monkeypatch):
     monkeypatch.setattr(digital, "_OVERLAP", 32)
     gaps = np.abs(corrupt(image, name, 5).astype(int) - whole)
     assert gaps.max() <= 1
+
+
+@pytest.mark.parametrize("severity", [1, 5])
+@pytest.mark.parametrize("name", EVERY_NAME)
+def test_bands_save_memory_and_leave_no_seam(name, severity, monkeypatch):
+    image = scene(903, 301)
+    whole = corrupt(image, name, severity)
+    monkeypatch.setattr(pixels, "_BAND_PIXELS", 10_000, raising=False)
+    tracemalloc.start()
+    banded = corrupt(image, name, severity)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak / (903 * 301) < 25
+    # Elastic shifts are added to row numbers, which round differently within a band.
+    assert np.abs(banded.astype(int) - whole).max() <= (name == "elastic_transform")
 
 
 @pytest.mark.parametrize("name", [n for n in EVERY_NAME if not n.endswith(("noise", "saturate"))])
