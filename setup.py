@@ -25,11 +25,13 @@ setup(
         "keras>=3.13",
         "matplotlib",
         "msgspec",
+        "noto-cjk-sans-jp-regular==0.0.1",  # a font; pinned, since the package is young
         "numpy",
         "opencv-python-headless>=5",
         "pillow>=10.1",
         "pycocotools>=2.0.9",
         "pydicom>=3",
+        "pymupdf-fonts",  # fonts alone, without PyMuPDF
         "pyyaml",
         "rich>=14.1",
         "safetensors",

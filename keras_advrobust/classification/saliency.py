@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from keras_advrobust.attacks import Classifier
 from keras_advrobust.attacks.ascent import input_gradient
+from keras_advrobust.lettering import text_picture
 
 _PANEL, _CAPTION = 224, 20  # pixels
 _BRIGHTEST_PERCENTILE = 99
@@ -37,11 +38,10 @@ def to_picture(image: np.ndarray) -> Image.Image:
 def draw_panels(rows: Sequence[Sequence[tuple[str, np.ndarray]]]) -> Image.Image:
     """A grid of captioned images, each [H, W, 3] in [0, 1]."""
     sheet = Image.new("RGB", (_PANEL * len(rows[0]), (_PANEL + _CAPTION) * len(rows)))
-    font = ImageFont.load_default(13)
     for row, panels in enumerate(rows):
         for column, (caption, image) in enumerate(panels):
             cell = Image.new("RGB", (_PANEL, _PANEL + _CAPTION))
+            cell.paste(text_picture(caption, 12, "white", "black"), (2, 3))
             cell.paste(to_picture(image), (0, _CAPTION))
-            ImageDraw.Draw(cell).text((3, 2), caption, "white", font)
             sheet.paste(cell, (column * cell.width, row * cell.height))
     return sheet

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from keras_advrobust.lettering import text_picture
 
 _GOLDEN_TURN = 0.618034  # gives neighbouring class ids distant hues
 
@@ -17,16 +19,13 @@ def draw_detections(
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture)
     unit = max(least_width, round(max(picture.size) / 400))
-    font = ImageFont.load_default(max(10, 6 * unit))
     for detection in reversed(detections):  # the best ends up on top
         top, left, bottom, right = detection["box"]
         hue = detection["class_id"] * _GOLDEN_TURN % 1
         color = tuple(round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.65, 1))
         draw.rectangle((left, top, right, bottom), outline=color, width=unit)
         score = f" {detection['score']:.2f}" if "score" in detection else ""
-        label = detection["class_name"] + score
-        _, _, width, height = draw.textbbox((0, 0), label, font)
-        x, y = max(0, min(left, picture.width - width - 2)), max(0, top - height - 1)
-        draw.rectangle((x, y, x + width + 2, y + height + 1), fill=color)
-        draw.text((x + 1, y), label, "black", font)
+        label = text_picture(detection["class_name"] + score, max(10, 6 * unit), "black", color)
+        x, y = max(0, min(left, picture.width - label.width)), max(0, top + 1 - label.height)
+        picture.paste(label, (int(x), int(y)))
     return picture
