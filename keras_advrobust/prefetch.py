@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -13,13 +12,18 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _THREADS = min(os.cpu_count() or 1, 16)
+PIXELS_IN_FLIGHT = 64_000_000  # five photographs of 12 megapixels
 
 
 def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], ahead: int
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    ahead: int,
+    pixels: Callable[[Item], int] = lambda item: 0,
 ) -> Iterator[Result]:
     """`map`, in order and on the CPU, with `ahead` results or one a thread in the making.
 
+    Their `pixels` stay within `PIXELS_IN_FLIGHT`, and an item with more is made alone.
     Unlike `tf.data`, it builds no graph, so a sweep can call it for each of its cells.
     """
 
@@ -29,19 +33,36 @@ def map_ahead(
 
     pool = concurrent.futures.ThreadPoolExecutor(_THREADS)
     pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
+    sizes: collections.deque[int] = collections.deque()
+
+    def oldest() -> Result:
+        sizes.popleft()
+        return pending.popleft().result()
+
     try:
         for item in items:
+            sizes.append(pixels(item))
+            while pending and sum(sizes) > PIXELS_IN_FLIGHT:
+                yield oldest()
             pending.append(pool.submit(on_cpu, item))
             if len(pending) > max(ahead, _THREADS):
-                yield pending.popleft().result()
+                yield oldest()
         while pending:
-            yield pending.popleft().result()
+            yield oldest()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def in_lists(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """The last list may be shorter."""
-    rest = iter(items)
-    while part := list(itertools.islice(rest, size)):
+def in_lists(
+    items: Iterable[Item], size: int, pixels: Callable[[Item], int] = lambda item: 0
+) -> Iterator[list[Item]]:
+    """The last list may be shorter, and so may one whose `pixels` reach `PIXELS_IN_FLIGHT`."""
+    part, total = [], 0
+    for item in items:
+        part.append(item)
+        total += pixels(item)
+        if len(part) == size or total >= PIXELS_IN_FLIGHT:
+            yield part
+            part, total = [], 0
+    if part:
         yield part

@@ -11,8 +11,11 @@ from keras_advrobust.classification.data.loading import OpenedInput, open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.slice_set import Sample, SliceSet
 from keras_advrobust.corruptions import corrupt
+from keras_advrobust.evaluation.batching import pixels_in
 from keras_advrobust.exam import Cell
 from keras_advrobust.prefetch import map_ahead
+
+_SLICE_PIXELS = 512**2  # of nearly every CT scanner
 
 
 def corrupted_slices(
@@ -31,12 +34,24 @@ def corrupted_slices(
 
     pairs = zip(slices.samples, keys, strict=True)
     files = [list(group) for _, group in itertools.groupby(pairs, lambda pair: pair[0].path)]
-    return itertools.chain.from_iterable(map_ahead(load, files, ahead * len(files) // len(slices)))
+    loaded = map_ahead(load, files, ahead * len(files) // len(slices), _pixels_to_read)
+    return itertools.chain.from_iterable(loaded)
 
 
-class _WithoutResizing(Preprocessing):
+def _pixels_to_read(file: list[tuple[Sample, str]]) -> int:
+    """A volume is read whole, and has at least the slices up to its last one in use."""
+    last, _ = file[-1]
+    return max(pixels_in(last.path), last.slice_number * _SLICE_PIXELS)
+
+
+class _ToEightBits(Preprocessing):
+    """Gives uint8 at the image's own size."""
+
+    def from_pixels(self, pixels: tf.Tensor) -> tf.Tensor:
+        return pixels
+
     def from_intensities(self, intensities: tf.Tensor) -> tf.Tensor:
-        return intensities
+        return tf.cast(tf.round(255 * tf.clip_by_value(intensities, 0, 1)), tf.uint8)
 
 
 def _own_pixels(samples: Sequence[Sample], preprocessing: Preprocessing) -> np.ndarray:
@@ -44,9 +59,9 @@ def _own_pixels(samples: Sequence[Sample], preprocessing: Preprocessing) -> np.n
     opened = open_input(samples[0].path, preprocessing, [])
     by_number = dict(zip(opened.slice_numbers, opened.slices, strict=True))
     chosen = dataclasses.replace(opened, slices=[by_number[s.slice_number] for s in samples])
+    eight_bits = _ToEightBits(**vars(preprocessing))
     if chosen.converter is Preprocessing.from_intensities:
-        intensities = np.stack(chosen.slices)
+        pixels = eight_bits.from_intensities(np.stack(chosen.slices)).numpy()
     else:
-        intensities = chosen.images(_WithoutResizing(**vars(preprocessing)))
-    pixels = np.round(255 * intensities.clip(0, 1)).astype(np.uint8)
+        pixels = chosen.images(eight_bits)
     return np.broadcast_to(pixels, (*pixels.shape[:-1], 3))

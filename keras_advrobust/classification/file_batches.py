@@ -12,6 +12,7 @@ from keras_advrobust.classification.data.inputs import INPUT_KINDS, is_volume
 from keras_advrobust.classification.data.loading import open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.errors import UserError
+from keras_advrobust.evaluation.batching import pixels_in
 from keras_advrobust.interfaces import Prediction
 from keras_advrobust.prediction.streams import in_background, or_failure
 from keras_advrobust.prediction.video import is_video
@@ -35,11 +36,12 @@ def file_batches(
 
 def _load_all(paths: Sequence[Path], preprocessing: Preprocessing) -> Iterator[Loaded | Prediction]:
     load = functools.partial(or_failure, functools.partial(_load, preprocessing))
-    for are_volumes, group in itertools.groupby(paths, is_volume):
+    # Telling a volume may mean opening the file. If that fails, loading will say so.
+    for are_volumes, group in itertools.groupby(paths, lambda p: or_failure(is_volume, p) is True):
         if are_volumes:  # one on each thread would take gigabytes
             yield from map(load, group)
         else:
-            yield from map_ahead(load, group, ahead=1)
+            yield from map_ahead(load, group, ahead=1, pixels=pixels_in)
 
 
 def _load(preprocessing: Preprocessing, path: Path) -> Loaded:

@@ -10,7 +10,7 @@ from keras_advrobust.attacks import Classifier
 from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSAL, Preprocessing
 from keras_advrobust.interfaces import Signature
 from keras_advrobust.reading.images import why_refused
-from keras_advrobust.reading.request_images import read_each
+from keras_advrobust.reading.request_images import even_if_empty, read_each
 
 
 def classifier_signatures(
@@ -44,13 +44,13 @@ def classifier_signatures(
         def serve(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
             return classify(tf.map_fn(prepare, inputs, fn_output_signature=image))
 
-        return Signature(serve, spec, compared)
+        return Signature(even_if_empty(serve, spec), spec, compared)
 
     encoded = tf.TensorSpec([None], tf.string, "image_bytes")
     pixels = tf.TensorSpec([None] * 4, tf.uint8, "pixels")
     hounsfield = tf.TensorSpec([None] * 3, tf.float32, "hounsfield")
     return {
-        "serving_default": Signature(from_bytes, encoded, compared),
+        "serving_default": Signature(even_if_empty(from_bytes, encoded), encoded, compared),
         "pixels": classifying(preprocessing.from_pixels, pixels),
         "hounsfield": classifying(preprocessing.from_hounsfield, hounsfield),
     }

@@ -11,6 +11,7 @@ from pycocotools import mask
 from pycocotools.cocoeval import Params
 
 from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
+from keras_advrobust.detection.detection_limit import detection_limit
 
 SCORES = ("AP", "AP50", "AP75")
 _COCO = Params("bbox")
@@ -21,13 +22,17 @@ Found = Mapping[str, np.ndarray]
 """One image's `boxes` [N, 4] as (ymin, xmin, ymax, xmax), `scores` [N] and `classes` [N]."""
 
 
-def match(truth: LabelledImage, found: Found) -> tuple[np.ndarray, np.ndarray]:
-    """Which detections hit an object, and which are ignored, at each IoU: both bool [N, 10]."""
+def match(truth: LabelledImage, found: Found, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which detections hit an object, and which are ignored, at each IoU: both bool [N, 10].
+
+    Only each class's best `limit` count.
+    """
     hits = np.zeros((len(found["scores"]), len(_IOUS)), bool)
     order = np.argsort(-found["scores"], kind="stable")
-    same_class = found["classes"][order, None] == found["classes"][order]
-    surplus = np.empty(len(order), bool)
-    surplus[order] = np.tril(same_class).sum(1) > _COCO.maxDets[-1]
+    surplus = np.zeros(len(order), bool)
+    if len(order) > limit:
+        for index in np.unique(found["classes"]):
+            surplus[order[found["classes"][order] == index][limit:]] = True
     overlaps = np.reshape(
         mask.iou(_xywh(found["boxes"]), _xywh(truth.boxes), truth.crowd.astype(np.uint8)),
         (len(order), len(truth.classes)),
@@ -44,13 +49,19 @@ def match(truth: LabelledImage, found: Found) -> tuple[np.ndarray, np.ndarray]:
 
 
 class AveragePrecision:
-    """Matches each image's detections once, and then scores any weighting of the images."""
+    """Matches each image's detections once, and then scores any weighting of the images.
 
-    def __init__(self, dataset: DetectionSet, detections: Iterable[Found]) -> None:
+    The arguments are those of `CocoScores`.
+    """
+
+    def __init__(
+        self, dataset: DetectionSet, detections: Iterable[Found], limit: int | None = None
+    ) -> None:
+        limit = limit or detection_limit(dataset)
         columns = []
         for index, (truth, found) in enumerate(zip(dataset.images, detections, strict=True)):
             owners = np.full(len(found["scores"]), index)
-            columns.append((owners, found["scores"], found["classes"], *match(truth, found)))
+            columns.append((owners, found["scores"], found["classes"], *match(truth, found, limit)))
         images, scores, classes, hits, ignored = map(np.concatenate, zip(*columns, strict=True))
         count, order = len(dataset.classes), np.argsort(-scores, kind="stable")
         self._objects = np.array(

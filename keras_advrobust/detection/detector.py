@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.splits import open_for_evaluation
+from keras_advrobust.detection.detection_limit import COCO_LIMIT, detection_limit
 from keras_advrobust.detection.exam import CONVENTIONS, DetectionExam
 from keras_advrobust.detection.file_detection import FileDetection, find_inputs
 from keras_advrobust.detection.inference import Inference
@@ -25,20 +26,22 @@ from keras_advrobust.input_keys import warn_if_validated_on
 from keras_advrobust.interfaces import Metrics, Prediction, Signature
 from keras_advrobust.prediction.streams import answer_of, named_records
 from keras_advrobust.prediction.video import is_video
+from keras_advrobust.settings import require_count
 from keras_advrobust.terminal import track
 from keras_advrobust.tf32 import without_tf32
 
 
 @dataclasses.dataclass
 class Detector:
-    """Finds objects in images of any size.
+    """Finds objects in images of any size. An attribute that is set later applies from then on.
 
     Args:
         network: The plain network.
         classes: The data set's class ids and names, in the order of the network's outputs.
         image_size: The height and width that the network sees.
         score_threshold: Predictions and the export leave out anything that scores less.
-        max_detections: Per image.
+        max_detections: Per image, in predictions and the export. Scoring takes the test set's
+            `detection_limit`, so that models compare, unless this is below 100.
         trained_on: The keys of the training images, which evaluation leaves out.
         validated_on: The keys of those that chose this model, of which evaluation warns.
         loss: "focal" or "quality". Attacks raise the loss that training lowered: on another they
@@ -50,23 +53,39 @@ class Detector:
     classes: dict[int, str]
     image_size: tuple[int, int]
     score_threshold: float = 0.3
-    max_detections: int = 100
+    max_detections: int = COCO_LIMIT
     trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
     validated_on: set[str] = dataclasses.field(default_factory=set, repr=False)
     loss: str = "focal"
     anchors_per_box: int = 1
 
     def __post_init__(self) -> None:
-        self._inference = Inference(
+        inference = self._inference()
+        self._files, self._scorer = FileDetection(inference), Scorer(inference)
+
+    def _inference(self) -> Inference:
+        require_count("max_detections", self.max_detections)
+        height, width = self.image_size
+        return Inference(
             self.network,
-            self.image_size,
+            (height, width),
             len(self.classes),
             self.max_detections,
             self.loss,
             self.anchors_per_box,
         )
-        self._files = FileDetection(self._inference, self.classes)
-        self._scorer = Scorer(self._inference)
+
+    def _scoring_inference(self, dataset: DetectionSet) -> Inference:
+        inference = self._inference()
+        if inference.max_detections < COCO_LIMIT:
+            return inference
+        return dataclasses.replace(inference, max_detections=detection_limit(dataset))
+
+    def _file_detection(self) -> FileDetection:
+        """Its graphs are kept for as long as the attributes stay the same."""
+        if (inference := self._inference()) != self._files.inference:
+            self._files = FileDetection(inference)
+        return self._files
 
     @classmethod
     def from_metadata(cls, network: DetectionNetwork, metadata: dict[str, Any]) -> "Detector":
@@ -98,7 +117,8 @@ class Detector:
             records in predictions.json. For a video, an iterator of them, one a frame.
         """
         if not isinstance(source, str | Path):
-            return self._files.in_pixels(_checked(np.asarray(source)), self.score_threshold)
+            pixels = _checked(np.asarray(source))
+            return self._file_detection().in_pixels(pixels, self.classes, self.score_threshold)
         path = Path(source)
         predictions = self.predict_files(self.find_inputs(path))
         if path.is_dir():
@@ -113,13 +133,15 @@ class Detector:
         return find_inputs(path)
 
     def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
-        return self._files.in_files(paths, self.score_threshold)
+        return self._file_detection().in_files(paths, self.classes, self.score_threshold)
 
     @without_tf32()
     def score(self, dataset: DetectionSet) -> CocoScores:
         """Scores a set whose classes are this detector's."""
-        found = self._scorer.detect_all(dataset, Cell())
-        return CocoScores(dataset, track(found, "Evaluating", len(dataset)))
+        if (inference := self._scoring_inference(dataset)) != self._scorer.inference:
+            self._scorer = Scorer(inference)
+        found = track(self._scorer.detect_all(dataset, Cell()), "Evaluating", len(dataset))
+        return CocoScores(dataset, found, inference.max_detections)
 
     def evaluate(self, data: str | Path, split: str | None = None, **options: Any) -> Metrics:
         """The content of metrics.json. The options are `evaluation.Request`'s."""
@@ -132,11 +154,11 @@ class Detector:
         whole = open_for_evaluation(data.path, data.split, data.images, data.trained_on)
         warn_if_validated_on({image.key for image in whole.images}, data.validated_on, data.path)
         dataset, channels = shared_classes(whole, self.classes)
-        scorer = Scorer(self._inference.restricted_to(channels))
+        scorer = Scorer(self._scoring_inference(dataset).restricted_to(channels))
         return DetectionExam(scorer, dataset, self.score_threshold)
 
     def signatures(self) -> Mapping[str, Signature]:
-        return detector_signatures(self._inference, self.classes, self.score_threshold)
+        return detector_signatures(self._inference(), self.classes, self.score_threshold)
 
 
 def _checked(pixels: np.ndarray) -> np.ndarray:

@@ -38,11 +38,16 @@ class DetectionExam:
     def class_names(self) -> list[str]:
         return list(self.dataset.classes.values())
 
+    @property
+    def _limit(self) -> int:
+        """That of the whole set, also in a subset."""
+        return self.scorer.inference.max_detections
+
     def subset(self, indices: Sequence[int]) -> "DetectionExam":
         return dataclasses.replace(self, dataset=self.dataset.subset(indices, self.dataset.origin))
 
     def contents(self) -> Iterator[bytes]:
-        yield json.dumps(self.dataset.classes).encode()
+        yield json.dumps([self.dataset.classes, self._limit]).encode()
         for image in self.dataset.images:
             yield from (x.tobytes() for x in (image.boxes, image.classes, image.crowd, image.areas))
         with self.dataset.naming_unreadable_images():
@@ -53,11 +58,11 @@ class DetectionExam:
         for found in self.scorer.detect_all(self.dataset, cell):
             detections.append(found)
             progress("", len(detections) / len(self.dataset))
-        reweigh = AveragePrecision(self.dataset, detections)
+        reweigh = AveragePrecision(self.dataset, detections, self._limit)
         if cell.corruption:
             scores = reweigh(np.ones((1, len(self.dataset)), np.float32))
             return Outcome({name: row.item() for name, row in scores.items()}, reweigh)
-        coco = CocoScores(self.dataset, detections)
+        coco = CocoScores(self.dataset, detections, self._limit)
         figures = coco.as_metrics()["clean"] | {"precision_recall": coco.precision_recall()}
         if cell.attack:
             settings = DetectorAttack.of(cell)._asdict()
@@ -88,6 +93,6 @@ class DetectionExam:
         described = describe(moved, self.dataset.classes, self.score_threshold)
         drawn = draw_detections(np.asarray(picture), described, least_width=2)
         shown = found["scores"] >= np.float32(self.score_threshold)
-        hits, ignored = (flags[shown, 0] for flags in match(truth, found))
+        hits, ignored = (flags[shown, 0] for flags in match(truth, found, self._limit))
         answer = f"{hits.sum()} of {np.sum(~truth.crowd)} found, {np.sum(~hits & ~ignored)} false"
         return Panel(truth.file_name or truth.name, [drawn], answer)

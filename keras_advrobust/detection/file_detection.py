@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.inference import Inference, Prepared, describe, unbatch
 from keras_advrobust.detection.scoring import batch_size
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.evaluation.batching import pixels_in
 from keras_advrobust.interfaces import Frame, Prediction
 from keras_advrobust.prediction.streams import in_background, or_failure
 from keras_advrobust.prediction.video import is_video, read_frames
@@ -57,8 +59,8 @@ class _Loaded:
 class FileDetection:
     """Holds the two graphs, which serve images and batches of every size."""
 
-    def __init__(self, inference: Inference, classes: dict[int, str]) -> None:
-        self._classes = classes
+    def __init__(self, inference: Inference) -> None:
+        self.inference = inference
         self._batch_size = batch_size(inference.image_size)
         pixels = tf.TensorSpec([None, None, 3], tf.uint8)
         batch = {
@@ -69,23 +71,38 @@ class FileDetection:
         self._prepare = tf.function(inference.prepare, [pixels], autograph=False)
         self._detect = tf.function(inference.detect, [batch, tf.TensorSpec([])], autograph=False)
 
-    def in_pixels(self, pixels: np.ndarray, score_threshold: float) -> list[dict[str, Any]]:
+    def in_pixels(
+        self, pixels: np.ndarray, classes: dict[int, str], score_threshold: float
+    ) -> list[dict[str, Any]]:
         """From uint8 RGB [H, W, 3]."""
-        return next(self._in_prepared([self._prepare(pixels)], score_threshold))
+        return next(self._in_prepared([self._prepare(pixels)], classes, score_threshold))
 
-    def in_files(self, paths: Sequence[Path], score_threshold: float) -> Iterator[Prediction]:
-        for batch in in_background(in_lists(self._load_all(paths), self._batch_size)):
+    def in_files(
+        self, paths: Sequence[Path], classes: dict[int, str], score_threshold: float
+    ) -> Iterator[Prediction]:
+        limit, has_warned = self.inference.max_detections, False
+        for batch in in_background(in_lists(self._load_all(paths), self._batch_size, _pixels_held)):
             readable = [item.prepared for item in batch if isinstance(item, _Loaded)]
-            found = self._in_prepared(readable, score_threshold)
+            found = self._in_prepared(readable, classes, score_threshold)
             for item in batch:
-                yield _prediction(item, next(found)) if isinstance(item, _Loaded) else item
+                if not isinstance(item, _Loaded):
+                    yield item
+                    continue
+                detections = next(found)
+                if len(detections) == limit and score_threshold > 0 and not has_warned:
+                    has_warned = True
+                    log.warning(
+                        f"{item.path} reaches the model's limit of {limit} detections, so it and "
+                        "later images may hold more. Raise it with --max_detections."
+                    )
+                yield _prediction(item, detections)
 
     def _in_prepared(
-        self, images: list[Prepared], score_threshold: float
+        self, images: list[Prepared], classes: dict[int, str], score_threshold: float
     ) -> Iterator[list[dict[str, Any]]]:
         batch = tf.nest.map_structure(lambda *rows: tf.stack(rows), *images)
         for found in unbatch(self._detect(batch, score_threshold)):
-            yield describe(found, self._classes, score_threshold)
+            yield describe(found, classes, score_threshold)
 
     def _load_all(self, paths: Sequence[Path]) -> Iterator[_Loaded | Prediction]:
         for are_videos, group in itertools.groupby(paths, is_video):
@@ -93,7 +110,7 @@ class FileDetection:
                 yield from itertools.chain.from_iterable(map(self._load_video, group))
             else:
                 load = functools.partial(or_failure, self._load_image)
-                yield from map_ahead(load, group, self._batch_size)
+                yield from map_ahead(load, group, self._batch_size, pixels_in)
 
     def _load_image(self, path: Path) -> _Loaded:
         pixels = read_image(path)
@@ -106,6 +123,10 @@ class FileDetection:
             return
         for frame, pixels in frames:
             yield _Loaded(path, pixels, self._prepare(pixels), frame)
+
+
+def _pixels_held(item: _Loaded | Prediction) -> int:
+    return math.prod(item.pixels.shape[:2]) if isinstance(item, _Loaded) else 0
 
 
 def _prediction(loaded: _Loaded, detections: list[dict[str, Any]]) -> Prediction:

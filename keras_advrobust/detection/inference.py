@@ -52,7 +52,9 @@ class Inference:
         return outputs | {"class_logits": tf.gather(outputs["class_logits"], self.channels, axis=2)}
 
     def candidates(self, canvases: tf.Tensor) -> Candidates:
-        return postprocess.best_candidates(self.outputs(canvases), self.anchors)
+        return postprocess.best_candidates(
+            self.outputs(canvases), self.anchors, self.max_detections
+        )
 
     def finish(
         self, candidates: Candidates, scale: tf.Tensor, size: tf.Tensor, min_score: float = 0.0

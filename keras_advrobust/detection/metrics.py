@@ -10,6 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from keras_advrobust.detection.data.dataset import DetectionSet
+from keras_advrobust.detection.detection_limit import COCO_LIMIT, detection_limit
 from keras_advrobust.interfaces import Metrics
 
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
@@ -23,12 +24,17 @@ class CocoScores:
         dataset: The ground truth.
         detections: For each image in order, `boxes` [N, 4] as (ymin, xmin, ymax, xmax) in its own
             pixels, `scores` [N], and `classes` [N] as indices into the set's classes.
+        limit: pycocotools' `maxDets`, in place of 100 in every figure, `AR100` too. None takes the
+            set's `detection_limit`.
     """
 
     def __init__(
-        self, dataset: DetectionSet, detections: Iterable[Mapping[str, np.ndarray]]
+        self,
+        dataset: DetectionSet,
+        detections: Iterable[Mapping[str, np.ndarray]],
+        limit: int | None = None,
     ) -> None:
-        self._dataset = dataset
+        self._dataset, self._limit = dataset, limit or detection_limit(dataset)
         truth, found = [], []
         for image_id, (image, detected) in enumerate(zip(dataset.images, detections, strict=True)):
             truth += _annotations(
@@ -39,21 +45,25 @@ class CocoScores:
             found += _annotations(
                 image_id, boxes, detected["classes"], area=areas, score=detected["scores"]
             )
+        kind = _CrowdedEval if self._limit > COCO_LIMIT else COCOeval
         with contextlib.redirect_stdout(io.StringIO()):
-            self._evaluator = COCOeval(_coco(dataset, truth), _coco(dataset, found), "bbox")
+            self._evaluator = kind(_coco(dataset, truth), _coco(dataset, found), "bbox")
+            self._evaluator.params.maxDets = [1, min(10, self._limit), self._limit]
             self._evaluator.evaluate()
             self._evaluator.accumulate()
-            self._evaluator.summarize()
 
     def as_metrics(self) -> Metrics:
         """The 12 COCO figures and AP per class. A figure with no box to judge by is None."""
-        figures: Metrics = dict(zip(NAMES, map(_defined, self._evaluator.stats), strict=True))
-        precision = self._evaluator.eval["precision"][:, :, :, 0, -1]  # all areas, 100 detections
+        # Not by `summarize`, whose AP is -1 at any limit but 100.
+        by_area = self._evaluator.eval["precision"][..., -1]  # [IoUs, recalls, classes, areas]
+        precision, *by_size = np.moveaxis(by_area, -1, 0)
+        recall = self._evaluator.eval["recall"].T  # [limits, areas, classes, IoUs]
+        parts = precision, precision[0], precision[5], *by_size, *recall[:, 0], *recall[-1, 1:]
+        figures: Metrics = dict(zip(NAMES, map(_mean, parts), strict=True))
+        if self._limit != COCO_LIMIT:
+            figures["max_detections"] = self._limit
         figures["per_class"] = {
-            name: {
-                "AP": _defined(precision[..., index].mean()),
-                "AP50": _defined(precision[0, :, index].mean()),
-            }
+            name: {"AP": _mean(precision[..., index]), "AP50": _mean(precision[0, :, index])}
             for index, name in enumerate(self._dataset.classes.values())
         }
         return {"images": len(self._dataset), "clean": figures}
@@ -92,6 +102,48 @@ class CocoScores:
         return float(scores[order[last : last + 2]].mean())
 
 
+class _CrowdedEval(COCOeval):
+    """Matches as pycocotools does, but looks only at the boxes that overlap.
+
+    Its own loop over every pair takes seconds for each image with hundreds of objects.
+    """
+
+    def computeIoU(self, imgId: int, catId: int) -> Any:
+        return None  # every image's matrix at once would take gigabytes
+
+    def evaluateImg(self, imgId: int, catId: int, aRng: Any, maxDet: int) -> Any:
+        truth = self._gts[imgId, catId]
+        found = sorted(self._dts[imgId, catId], key=lambda box: -box["score"])[:maxDet]
+        if not truth and not found:
+            return None
+
+        def is_out_of_range(boxes: list[Any]) -> np.ndarray:
+            return np.array([not aRng[0] <= box["area"] <= aRng[1] for box in boxes], bool)
+
+        crowd = np.array([box["iscrowd"] for box in truth], bool)
+        ignored = crowd | is_out_of_range(truth)
+        overlaps = np.reshape(super().computeIoU(imgId, catId), (len(found), len(truth)))
+        levels = self.params.iouThrs[:, None]
+        taken = np.zeros((len(levels), len(truth)), bool)
+        matched = np.zeros((len(levels), len(found)), bool)
+        uncounted = np.tile(is_out_of_range(found), (len(levels), 1))
+        for row in np.flatnonzero(overlaps.max(1, initial=0) >= levels[0]):
+            near = np.flatnonzero(overlaps[row] >= levels[0])
+            # Objects that count come first, then the larger overlap, then the later object.
+            near = near[np.lexsort((-near, -overlaps[row, near], ignored[near]))]
+            is_free = (overlaps[row, near] >= levels) & ~taken[:, near]
+            matched[:, row] = hit = is_free.any(1)
+            chosen = near[is_free.argmax(1)[hit]]
+            uncounted[hit, row], taken[hit, chosen] = ignored[chosen], ~crowd[chosen]
+        return {
+            "aRng": aRng,
+            "dtScores": [box["score"] for box in found],
+            "dtMatches": matched,
+            "dtIgnore": uncounted,
+            "gtIgnore": ignored,
+        }
+
+
 def _annotations(
     image_id: int, boxes: np.ndarray, classes: np.ndarray, **fields: np.ndarray
 ) -> list[dict[str, Any]]:
@@ -117,5 +169,7 @@ def _coco(dataset: DetectionSet, annotations: list[dict[str, Any]]) -> COCO:
     return coco
 
 
-def _defined(value: float) -> float | None:
-    return float(value) if value >= 0 else None
+def _mean(values: np.ndarray) -> float | None:
+    """pycocotools has -1 where there is no box to judge by."""
+    defined = values[values >= 0]
+    return float(defined.mean()) if defined.size else None

@@ -5,9 +5,10 @@ import math
 import tensorflow as tf
 
 from keras_advrobust.detection.anchors import decode_boxes
+from keras_advrobust.detection.detection_limit import COCO_LIMIT
 from keras_advrobust.detection.losses import Outputs
 
-CANDIDATES = 5000
+CANDIDATES_PER_DETECTION = 50  # an object has many anchors
 MIN_SCORE = 0.001
 _SOFT_NMS_SIGMA = 0.25  # the operation decays a score by exp(-IoU² / (2 sigma))
 
@@ -19,15 +20,19 @@ Candidates = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 """Before suppression: boxes [B, K, 4], scores [B, K] and classes [B, K]."""
 
 
-def best_candidates(outputs: Outputs, anchors: tf.Tensor) -> Candidates:
+def best_candidates(
+    outputs: Outputs, anchors: tf.Tensor, max_detections: int = COCO_LIMIT
+) -> Candidates:
     """The best pairs of anchor and class. An accelerator can run this, but not the suppression."""
     logits = outputs["class_logits"]
     num_classes = logits.shape[-1]
     anchors = tf.convert_to_tensor(anchors)
+    count = CANDIDATES_PER_DETECTION * max(max_detections, COCO_LIMIT)
     # The best pairs all lie on the best anchors, so only those need a full search.
-    best_anchors = _top(tf.reduce_max(logits, -1), anchors.shape[0]).indices
+    best_anchors = tf.math.top_k(tf.reduce_max(logits, -1), min(count, anchors.shape[0])).indices
     pairs = best_anchors.shape[-1] * num_classes
-    best_pairs = _top(tf.reshape(tf.gather(logits, best_anchors, batch_dims=1), [-1, pairs]), pairs)
+    logits = tf.reshape(tf.gather(logits, best_anchors, batch_dims=1), [-1, pairs])
+    best_pairs = tf.math.top_k(logits, min(count, pairs))
     anchor_ids = tf.gather(best_anchors, best_pairs.indices // num_classes, batch_dims=1)
     boxes = decode_boxes(
         tf.gather(outputs["box_codes"], anchor_ids, batch_dims=1), tf.gather(anchors, anchor_ids)
@@ -77,10 +82,6 @@ def suppress_overlaps(
             "count": tf.TensorSpec([], tf.int32),
         },
     )
-
-
-def _top(values: tf.Tensor, available: int) -> tf.Tensor:
-    return tf.math.top_k(values, min(CANDIDATES, available))
 
 
 def _set_classes_apart(

@@ -1,6 +1,7 @@
 """Runs a detector over a data set whose images are clean, corrupted or attacked."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ class Scorer:
     """Holds the graphs, which serve every cell and every set."""
 
     def __init__(self, inference: Inference) -> None:
-        self._inference = inference
+        self.inference = inference
         self._decode = _graph(decode_image, tf.TensorSpec([], tf.string))
         self._prepare = _graph(inference.prepare, tf.TensorSpec([None, None, 3], tf.uint8))
         boxes, classes = tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int32)
@@ -59,10 +60,15 @@ class Scorer:
 
     def batches(self, dataset: DetectionSet, cell: Cell) -> Iterator[Prepared]:
         """The images as the network gets them."""
-        size = batch_size(self._inference.image_size, is_attacked=bool(cell.attack))
+        size = batch_size(self.inference.image_size, is_attacked=bool(cell.attack))
         size *= tf.distribute.get_strategy().num_replicas_in_sync
         items = zip(dataset.images, dataset.source.read().as_numpy_iterator(), strict=True)
-        loaded = map_ahead(lambda item: self._load(item[0], item[1][1], cell), items, 2 * size)
+        loaded = map_ahead(
+            lambda item: self._load(item[0], item[1][1], cell),
+            items,
+            2 * size,
+            pixels=lambda item: math.prod(item[0].size),
+        )
         with dataset.naming_unreadable_images():
             for images in in_lists(loaded, size):
                 with tf.device("CPU"):
@@ -90,7 +96,7 @@ class Scorer:
 
     def _attack(self, attack: DetectorAttack) -> Callable[..., tf.Tensor]:
         if attack not in self._attacks:
-            perturb = functools.partial(attack.perturb, self._inference)
+            perturb = functools.partial(attack.perturb, self.inference)
             self._attacks[attack] = trace_for_any_batch(perturb)
         return self._attacks[attack]
 

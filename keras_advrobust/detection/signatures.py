@@ -6,7 +6,7 @@ from keras_advrobust.detection.inference import Inference, Prepared
 from keras_advrobust.detection.postprocess import best_candidates
 from keras_advrobust.interfaces import Signature
 from keras_advrobust.reading.images import decode_image, why_refused
-from keras_advrobust.reading.request_images import read_each
+from keras_advrobust.reading.request_images import even_if_empty, read_each
 
 
 def detector_signatures(
@@ -19,7 +19,8 @@ def detector_signatures(
     prepared = {"canvas": tf.TensorSpec(canvases.shape[1:]), "scale": pair, "size": pair}
 
     def detect(batch: Prepared, is_read: tf.Tensor) -> dict[str, tf.Tensor]:
-        candidates = best_candidates(network(batch["canvas"]), inference.anchors)
+        outputs = network(batch["canvas"])
+        candidates = best_candidates(outputs, inference.anchors, inference.max_detections)
         found = inference.finish(candidates, batch["scale"], batch["size"], score_threshold)
         kept = (found["scores"] >= score_threshold) & (found["scores"] > 0) & is_read[:, None]
         ids = tf.gather(tf.constant(list(classes), tf.int64), found["classes"])
@@ -47,7 +48,7 @@ def detector_signatures(
     pixels = tf.TensorSpec([None, None, None, 3], tf.uint8, "pixels")
     compared = ["detection_scores"]  # boxes whose scores all but tie may change places
     return {
-        "serving_default": Signature(from_bytes, encoded, compared),
-        "pixels": Signature(from_pixels, pixels, compared),
-        "raw": Signature(lambda batch: network(batch), canvases, ["class_logits", "box_codes"]),
+        "serving_default": Signature(even_if_empty(from_bytes, encoded), encoded, compared),
+        "pixels": Signature(even_if_empty(from_pixels, pixels), pixels, compared),
+        "raw": Signature(even_if_empty(network, canvases), canvases, ["class_logits", "box_codes"]),
     }

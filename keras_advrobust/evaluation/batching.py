@@ -1,9 +1,29 @@
 """Batch sizes for scoring. Memory grows with a batch's pixels, and no result depends on them."""
 
+import contextlib
 import math
+import os
 from collections.abc import Sequence
+from pathlib import Path
+
+from PIL.TiffImagePlugin import TiffImageFile
+
+from keras_advrobust.errors import UserError
+from keras_advrobust.reading.image_header import read_header
 
 
 def images_per_batch(image_size: Sequence[int], max_pixels: int, max_images: int) -> int:
     """As many as both limits allow, and at least one."""
     return max(1, min(max_pixels // math.prod(image_size), max_images))
+
+
+def pixels_in(path: Path) -> int:
+    """By a file's header, or else its bytes. A bad file is left for its reader to name."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        with contextlib.suppress(UserError):
+            return math.prod(read_header(file).size)
+        with contextlib.suppress(SyntaxError, OSError, ValueError):
+            file.seek(0)
+            return math.prod(TiffImageFile(file).size)
+        return file.seek(0, os.SEEK_END)
+    return 0

@@ -34,6 +34,20 @@ def read_each(
     return batch, tf.cond(tf.reduce_all(is_read), lambda: tf.fill(tf.shape(encoded), ""), explain)
 
 
+def even_if_empty(
+    serve: Callable[[tf.Tensor], Any], spec: tf.TensorSpec
+) -> Callable[[tf.Tensor], Any]:
+    """Makes `serve` answer no rows with no rows. Convolutions fail on none, so it gets a filler."""
+
+    def answer(batch: tf.Tensor) -> Any:
+        count = tf.shape(batch)[0]
+        one_row = tf.TensorSpec([side or 1 for side in spec.shape], spec.dtype)
+        answers = serve(tf.cond(count > 0, lambda: batch, lambda: _filler(one_row)))
+        return tf.nest.map_structure(lambda rows: rows[:count], answers)
+
+    return answer
+
+
 def _try_rows(
     function: Callable[[tf.Tensor], Any], encoded: tf.Tensor, rows: tf.Tensor
 ) -> tuple[Any, tf.Tensor]:

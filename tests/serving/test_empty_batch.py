@@ -1,0 +1,49 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_advrobust.classification import Preprocessing, SliceClassifier
+from keras_advrobust.detection import Detector
+from keras_advrobust.serving.export import write_saved_model
+from keras_advrobust.serving.session import serving
+from keras_advrobust.serving.warm_up import example_input
+from tests.evaluation.toys import SIZE, Patches
+
+
+def convolution(images):
+    """Fails on an empty batch on every machine, as real convolutions do on some."""
+    with tf.control_dependencies([tf.debugging.assert_positive(tf.shape(images)[0])]):
+        return tf.nn.conv2d(images, tf.eye(3)[None, None], 1, "SAME")
+
+
+class ConvolvedPatches(Patches):
+    def call(self, images):
+        return super().call(convolution(images))
+
+
+def detector():
+    return Detector(ConvolvedPatches(2), {0: "a", 1: "b"}, SIZE)
+
+
+def classifier():
+    first = keras.Input((8, 8, 3)), keras.layers.Lambda(convolution, output_shape=(8, 8, 3))
+    network = keras.Sequential([*first, keras.layers.Flatten(), keras.layers.Dense(2)])
+    return SliceClassifier(network, ["a", "b"], Preprocessing(8))
+
+
+@pytest.mark.parametrize("make", [detector, classifier])
+def test_every_signature_answers_no_rows_with_no_rows(make, tmp_path):
+    model = make()
+    signatures = model.signatures()
+    write_saved_model(model.network, signatures, tmp_path)
+    with serving(tmp_path) as serve:
+        for name, signature in signatures.items():
+            spec = signature.spec
+            example = example_input(spec).numpy()
+            usual = serve(name, {spec.name: example})
+            assert {len(rows) for rows in usual.values()} == {len(example)}
+            expected = {key: ((0, *rows.shape[1:]), rows.dtype) for key, rows in usual.items()}
+            for empty in example[:0], np.zeros([side or 0 for side in spec.shape], example.dtype):
+                answer = serve(name, {spec.name: empty})
+                assert {key: (rows.shape, rows.dtype) for key, rows in answer.items()} == expected
