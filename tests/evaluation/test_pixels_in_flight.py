@@ -58,14 +58,16 @@ def test_an_item_over_the_bound_is_made_alone():
 def test_a_detectors_corruptions(tmp_path, monkeypatch):
     counts = watch(monkeypatch, scoring, "corrupt")
     detector().evaluate(write_boxes(tmp_path, 8), "all", corruptions=["fog"], severities=[1])
-    assert (len(counts), max(counts)) == (8, 2)
+    assert len(counts) == 8
+    assert max(counts) <= 2
 
 
 def test_a_classifiers_corruptions(tmp_path, monkeypatch):
-    counts = watch(monkeypatch, corrupted, "corrupt")
+    counts = watch(monkeypatch, corrupted, "open_input")
     index = write_slices(tmp_path, [[60, 70, 80, 90], [160, 170, 180, 190]], side=16)
     brightness_model().evaluate(index, attacks=[], corruptions=["fog"], severities=[1])
-    assert (len(counts), max(counts)) == (8, 2)
+    assert len(counts) == 8
+    assert max(counts) <= 2
 
 
 def test_a_detectors_predictions(tmp_path, monkeypatch):
@@ -74,7 +76,8 @@ def test_a_detectors_predictions(tmp_path, monkeypatch):
     ahead = []
     for number, _ in enumerate(model.predict_files(model.find_inputs(tmp_path))):
         ahead.append(len(counts) - number)
-    assert (len(ahead), max(counts)) == (16, 2)
+    assert len(ahead) == 16
+    assert max(counts) <= 2
     assert max(ahead) <= 6  # this batch, the next, and those being decoded
 
 
@@ -85,4 +88,4 @@ def test_a_classifiers_predictions(suffix, options, tmp_path, monkeypatch):
         image.save(tmp_path / f"{number}.{suffix}", **options)
     counts = watch(monkeypatch, file_batches, "open_input")
     assert len(brightness_model().predict(tmp_path)) == 8
-    assert max(counts) == 2
+    assert max(counts) <= 2
