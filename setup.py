@@ -39,6 +39,7 @@ setup(
         "scipy>=1.11",
         "setuptools<81",  # TensorBoard 2.20 imports pkg_resources
         "SimpleITK",
+        "simplejpeg",  # passes on libjpeg's warnings of lost data
         "tensorboard~=2.20.0",
         # tf-models-official needs this one. Unbounded, pip downloads a later one and then drops it.
         "tensorflow~=2.20.0",

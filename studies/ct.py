@@ -19,6 +19,7 @@ PLAIN = "baselines/plain.gin"
 WARM_UP = "Curriculum.clean_share=0", "Curriculum.fast_share=1"
 LAST_STAGE = "Curriculum.clean_share=0", "Curriculum.fast_share=0"
 TEST_FLAGS = "--attacks=pgd,autoattack", "--queries=300", "--budgets="
+TEST_COLUMNS = ["Clean", "PGD-10", "AutoAttack cut to 300 queries"]
 OVERLAYS = Path(__file__).resolve().parents[1] / "gin_configs/baselines"
 
 
@@ -124,7 +125,7 @@ def results(study: Study) -> None:
             rows |= {f"{run} on {k}": accuracies(v) for k, v in figures.get("shifted", {}).items()}
         for run, differences in metrics["differences"].items():
             rows[f"{run} less {metrics['baseline']}"] = gains(differences)
-        print_table(f"Test: {group}", ["Clean", "PGD-10", "AutoAttack"], rows)
+        print_table(f"Test: {group}", TEST_COLUMNS, rows)
 
 
 def try_longer(study: Study, run: str) -> list[str]:
@@ -137,7 +138,7 @@ def longer(study: Study) -> None:
     print_table("Validation: longer runs of CAP", ["Clean", "PGD-10", "APGD"], rows)
     run = "longer_32"
     rows = {run: accuracies(study.evaluate(run, [run], index(study, "slice"), *TEST_FLAGS))}
-    print_table("Test: the best of them", ["Clean", "PGD-10", "AutoAttack"], rows)
+    print_table("Test: the best of them", TEST_COLUMNS, rows)
 
 
 def try_baseline(study: Study, name: str) -> list[str]:

@@ -54,6 +54,11 @@ class SliceClassifier:
     trained_on: set[str] = dataclasses.field(default_factory=set, repr=False)
     validated_on: set[str] = dataclasses.field(default_factory=set, repr=False)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("network", "preprocessing") and hasattr(self, "classifier"):
+            self.__post_init__()  # its graphs were made for the earlier value
+
     def __post_init__(self) -> None:
         self.classifier = Classifier(self.network)
         self._batch_size = scoring.batch_size(self.preprocessing.size)

@@ -68,18 +68,21 @@ def define_model(values: flags.FlagValues, repeats: bool = False) -> None:
     flags.DEFINE_bool("last", False, "Use the run's last weights, not its best.", values)
 
 
-def define_score_threshold(values: flags.FlagValues) -> None:
+def define_detection_limits(values: flags.FlagValues) -> None:
     text = "The least score of a detection. Default: the one chosen on the validation set."
     flags.DEFINE_float("score_threshold", None, text, 0, 1, values)
+    text = "The most detections in an image. Default: the model's."
+    flags.DEFINE_integer("max_detections", None, text, 1, None, values)
 
 
 def load_predictor(values: flags.FlagValues) -> Any:
-    """The model that `define_model`'s and `define_score_threshold`'s flags describe."""
+    """The model that `define_model`'s and `define_detection_limits`'s flags describe."""
     predictor = keras_advrobust.load(values.model_dir, values.last)
-    if values.score_threshold is not None:
-        if not hasattr(predictor, "score_threshold"):
-            raise UserError("--score_threshold applies only to detectors.")
-        predictor.score_threshold = values.score_threshold
+    for name in "score_threshold", "max_detections":
+        if values[name].value is not None:
+            if not hasattr(predictor, name):
+                raise UserError(f"--{name} applies only to detectors.")
+            setattr(predictor, name, values[name].value)
     return predictor
 
 

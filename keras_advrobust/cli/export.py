@@ -12,7 +12,7 @@ USES_GPU = False
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_model(values)
     common_flags.define_path(values, "output", "TF Serving's model base path.", required=True)
-    common_flags.define_score_threshold(values)
+    common_flags.define_detection_limits(values)
 
 
 def run(values: flags.FlagValues) -> None:

@@ -12,7 +12,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "An image, a video, a CT volume or series, a folder of them, or a CT set's CSV index."
     common_flags.define_path(values, "input", text, required=True)
     common_flags.define_path(values, "output", "The folder for the results.", required=True)
-    common_flags.define_score_threshold(values)
+    common_flags.define_detection_limits(values)
     flags.DEFINE_bool("pictures", True, "Write the annotated pictures and videos.", values)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.detection.efficientdet import VARIANTS
 from keras_advrobust.detection.network import DetectionNetwork
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import scratch_folder
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.precision import set_precision
 from keras_advrobust.layers.split_batch_norm import with_all_branches
@@ -110,9 +110,9 @@ def _training_step(
 def _detect(settings: Settings) -> Step:
     detector = _detector(settings)
     detector.score_threshold = 0.0  # or an untrained network would leave no boxes to suppress
-    with tempfile.TemporaryDirectory() as folder:
-        write_saved_model(detector.network, detector.signatures(), Path(folder))
-        exported = tf.saved_model.load(folder)
+    with scratch_folder() as folder:
+        write_saved_model(detector.network, detector.signatures(), folder)
+        exported = tf.saved_model.load(str(folder))
     shape = [settings.batch, *detector.image_size, 3]
     pixels = tf.cast(tf.random.uniform(shape, 0, 256), tf.uint8)
     return lambda: {"boxes": int(exported.signatures["pixels"](pixels)["num_detections"][0])}

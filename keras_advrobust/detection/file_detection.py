@@ -20,6 +20,7 @@ from keras_advrobust.interfaces import Frame, Prediction
 from keras_advrobust.prediction.streams import in_background, or_failure
 from keras_advrobust.prediction.video import is_video, read_frames
 from keras_advrobust.prefetch import in_lists, map_ahead
+from keras_advrobust.reading.damage import require_complete
 from keras_advrobust.reading.folders import visible_files
 from keras_advrobust.reading.images import FORMATS, is_image_name, read_image
 from keras_advrobust.terminal import log
@@ -114,6 +115,7 @@ class FileDetection:
 
     def _load_image(self, path: Path) -> _Loaded:
         pixels = read_image(path)
+        require_complete(path, path.read_bytes())
         return _Loaded(path, pixels.numpy(), self._prepare(pixels), None)
 
     def _load_video(self, path: Path) -> Iterator[_Loaded | Prediction]:

@@ -1,7 +1,6 @@
 """Loads checkpoints in the layout of Google's EfficientDet releases."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import tensorflow as tf
 from keras_advrobust.detection.bifpn import LEVELS, NODES
 from keras_advrobust.detection.efficientdet import EfficientDet
 from keras_advrobust.errors import UserError
+from keras_advrobust.files import scratch_folder
 from keras_advrobust.layers import SplitBatchNormalization
 from keras_advrobust.layers.conv import Conv, ConvNorm
 from keras_advrobust.reading import archives
@@ -64,9 +64,9 @@ class GoogleCheckpoint:
 
 def _read(path: Path) -> dict[str, np.ndarray]:
     if archives.is_archive(path):
-        with tempfile.TemporaryDirectory() as folder:
-            archives.unpack(path, Path(folder))
-            return _read_prefix(_find_prefix(Path(folder), path), path)
+        with scratch_folder() as folder:
+            archives.unpack(path, folder)
+            return _read_prefix(_find_prefix(folder, path), path)
     return _read_prefix(_find_prefix(path, path), path)
 
 

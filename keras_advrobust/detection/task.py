@@ -19,6 +19,7 @@ from keras_advrobust.detection.data.pipeline import Augmentation, training_batch
 from keras_advrobust.detection.data.problems import unreadable_names
 from keras_advrobust.detection.data.splits import open_for_training
 from keras_advrobust.detection.det_advprop import DetAdvProp
+from keras_advrobust.detection.detection_limit import detection_limit
 from keras_advrobust.detection.detector import Detector
 from keras_advrobust.detection.drawing import draw_detections
 from keras_advrobust.detection.efficientdet import EfficientDet
@@ -55,7 +56,7 @@ class DetectionTask:
         checkpoint_normalization: "advprop" or "imagenet", if `init_from` is such a checkpoint.
         freeze_backbone_statistics: None does so when fine-tuning on under 10,000 images, where
             refitted statistics make a detector fail on noisy or bright images.
-        max_detections: Per image.
+        max_detections: Per image. None follows the data.
         classes: The names of the classes to train on. None takes them all.
         drop_empty_images: Train and validate only on images that have one of those classes.
         fit_canvas: If `image_size` is a side, shape a canvas of that area to suit the images.
@@ -82,7 +83,7 @@ class DetectionTask:
         init_from: str | Path | None = None,
         checkpoint_normalization: str | None = None,
         freeze_backbone_statistics: bool | None = None,
-        max_detections: int = 100,
+        max_detections: int | None = None,
         classes: str | Sequence[str] | None = None,
         drop_empty_images: bool = False,
         fit_canvas: bool = False,
@@ -158,7 +159,7 @@ class DetectionTask:
             network,
             self.training_set.classes,
             size,
-            max_detections=max_detections,
+            max_detections=detection_limit(*sets) if max_detections is None else max_detections,
             trained_on=trained_on,
             validated_on={image.fingerprint for image in self.validation_set.images},
             loss="quality" if isinstance(self.model.detection_loss, QualityLoss) else "focal",

@@ -2,6 +2,7 @@
 
 import io
 import re
+from pathlib import Path
 
 import simplejpeg
 import tensorflow as tf
@@ -28,10 +29,15 @@ def why_unreadable(encoded: bytes) -> str | None:
         decode_image(tf.constant(encoded))
     except tf.errors.InvalidArgumentError as error:
         return refusal_in(error) or DAMAGED
-    return DAMAGED if is_incomplete_jpeg(encoded) else None
+    return DAMAGED if _is_incomplete_jpeg(encoded) else None
 
 
-def is_incomplete_jpeg(encoded: bytes) -> bool:
+def require_complete(path: Path, encoded: bytes) -> None:
+    if _is_incomplete_jpeg(encoded):
+        raise UserError(f"{path} {DAMAGED}")
+
+
+def _is_incomplete_jpeg(encoded: bytes) -> bool:
     """Whether some of its pixels are lost. TensorFlow's decoder fills them in without a word."""
     if not encoded.startswith(JPEG_SIGNATURE):
         return False

@@ -11,7 +11,6 @@ import matplotlib.ticker
 import numpy as np
 
 from keras_advrobust.evaluation import Evaluation
-from keras_advrobust.exam import attack_title
 from keras_advrobust.reporting.entries import MOST_ABREAST, KeyPath, look_up
 from keras_advrobust.reporting.tables import conditions, first_model, grids, main_score
 
@@ -55,12 +54,13 @@ def against_severity(evaluation: Evaluation) -> list[Chart]:
 
 def against_budget(evaluation: Evaluation) -> list[Chart]:
     main, charts = evaluation.plan.conventions.scores[0], []
+    labels = {cell.attack: cell.attack_label for cell in evaluation.plan.attacked}
     for attack, curve in first_model(evaluation).get("budgets", {}).items():
         if len(curve) > 1 or len(evaluation.plan.curve) == len(evaluation.plan.attacked):
             points: dict[float, KeyPath] = {0.0: ("clean", main)}
             points |= {float(budget): ("budgets", attack, budget, main) for budget in curve}
             svg = _scores(evaluation, points, "budget, in 8-bit levels")
-            charts.append(Chart(f"{main_score(evaluation)} under {attack_title(attack)}", svg))
+            charts.append(Chart(f"{main_score(evaluation)} under {labels[attack]}", svg))
     return charts
 
 

@@ -82,6 +82,8 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
         images, available = part["images"], part["available_images"]
         if images < available:
             yield f"A quick look: {images} of the {available} images of {name}."
+        if limit := part["clean"].get("max_detections"):
+            yield f"AP and AR on {name}, AR100 too, count up to {limit} detections an image."
         if 1 < part["independent_units"] < _FEW_UNITS:
             yield (
                 f"The intervals on {name} rest on only {part['independent_units']} images or "

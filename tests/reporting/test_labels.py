@@ -62,7 +62,9 @@ def test_tables_report_and_metrics_name_a_weakened_attack(tmp_path, capsys, monk
     text = capsys.readouterr().out
     assert "1 cells, under PGD (2 steps) 8/255" in text
     assert set(re.findall(r"PGD.{10}", text)) == {"PGD (2 steps)"}
-    assert "<li>PGD (2 steps): " in render_report(evaluation, "slices")
+    page = render_report(evaluation, "slices")
+    assert "<li>PGD (2 steps): " in page
+    assert set(re.findall(r"PGD.{10}", re.sub(r'"data:.*?"', "", page))) == {"PGD (2 steps)"}
 
 
 def test_each_set_s_table_by_study_has_its_own_count(tmp_path):

@@ -14,6 +14,7 @@ from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSA
 from keras_advrobust.classification.data.tiff import decode_tiff
 from keras_advrobust.classification.data.volumes import read_volume
 from keras_advrobust.errors import UserError
+from keras_advrobust.reading.damage import require_complete
 from keras_advrobust.reading.images import FORMATS, decode_png, is_sixteen_bit_png, refusal_in
 
 _Converter = Callable[[Preprocessing, tf.Tensor], tf.Tensor]
@@ -102,6 +103,7 @@ def _open_image(path: Path) -> OpenedInput:
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
     if path.suffix.lower() not in TIFF_SUFFIXES:
+        require_complete(path, encoded)
         return OpenedInput(path, Preprocessing.from_bytes, [encoded])
     values = decode_tiff(encoded, path)
     if values.dtype == np.uint8:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from keras_advrobust.classification.data.index import read_index
 from keras_advrobust.classification.data.loading import fit_to_images, load_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.errors import UserError
+from keras_advrobust.lettering import text_picture
 
 _SAMPLES = 6  # for each class
 
@@ -30,5 +31,5 @@ def draw_samples(
             with contextlib.suppress(UserError):  # the summary names what cannot be read
                 slices = load_input(entries[index].path, preprocessing)
                 picture = Image.fromarray(np.round(255 * slices[len(slices) // 2]).astype(np.uint8))
-                ImageDraw.Draw(picture).text((3, 2), label, "yellow", stroke_width=1, stroke_fill=0)
+                picture.paste(text_picture(label, 11, "yellow", "black"), (2, 2))
                 yield f"{index}-{entries[index].path.stem[:100]}", picture

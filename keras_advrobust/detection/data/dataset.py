@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -115,7 +116,12 @@ class DetectionSet:
     def without_damaged_images(self) -> "DetectionSet":
         """Decodes every image. Those that fail are left out, and named among the problems."""
         encoded = self.source.read().ignore_errors().as_numpy_iterator()
-        checked = map_ahead(lambda item: (item[0], why_unreadable(item[1])), encoded, _AHEAD)
+        checked = map_ahead(
+            lambda item: (item[0], why_unreadable(item[1])),
+            encoded,
+            _AHEAD,
+            pixels=lambda item: math.prod(self.images[item[0]].size),
+        )
         reasons = dict(track(checked, "Decoding images", len(self)))
         failures, good = collections.defaultdict(list), []
         for index, image in enumerate(self.images):
