@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.tables import print_table
-from keras_advrobust.errors import UserError
+from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.files import atomic_path, write_json
 from keras_advrobust.settings import height_and_width
 from keras_advrobust.terminal import log
@@ -84,17 +85,36 @@ def _check_classification(values: flags.FlagValues, label_formats: str) -> None:
     for name in "tfrecords", "gin_file", "gin_params":
         if values[name].value:
             raise UserError(f"--{name} applies only to detection, and {values.data} has no boxes.")
-    summary = datasets.summary(values.data, split=values.split, images=values.images)
+    unread = _unread_boxes(values.data, label_formats) if values.task is None else []
+    try:
+        summary = datasets.summary(values.data, split=values.split, images=values.images)
+    except UserError as error:
+        raise UserError(" ".join([str(error), *unread])) from error
     if values.task is None and len(summary["classes"]) < 2:
+        hint = unread[0] if unread else "For a CT set of one class, add --task=classification."
         raise UserError(
             f"{values.data} has neither box labels ({label_formats}) nor two classes of images. "
-            "For a CT set of one class, add --task=classification."
+            f"{hint}"
         )
+    summary["problems"] = [*summary["problems"], *unread]
     _show(values, summary, draw_samples(values.data, Preprocessing(), values.images))
     if count := summary["unreadable"]:
         raise UserError(
             f"{count} of the inputs cannot be read. Mend or remove them before training."
         )
+
+
+def _unread_boxes(data: Any, label_formats: str) -> list[str]:
+    """A detection set in a format that is not read would pass for folders of CT classes."""
+    from keras_advrobust.detection.data.label_files import box_files
+
+    is_folder = isinstance(data, Path) and data.is_dir()
+    files = list(box_files(data)) if is_folder else []
+    text = (
+        f"{len(files)} files seem to hold boxes, but are not read: {first_few(files)}. For "
+        f"detection, export them as {label_formats}; for CT, add --task=classification."
+    )
+    return [text] if files else []
 
 
 def _show(
@@ -103,6 +123,8 @@ def _show(
     if values.json:
         print(json.dumps(summary, indent=2))
     else:
+        if "layout" in summary:
+            print(summary["layout"])
         parts = summary["splits"]
         header = [key for key, n in next(iter(parts.values())).items() if isinstance(n, int)]
         print_table(["Split", *header], ([name, *map(parts[name].get, header)] for name in parts))

@@ -23,6 +23,7 @@ class CsvTable:
     delimiter: str
     header: list[str]
     columns: dict[str, int]  # the positions of the known ones
+    has_header: bool = True
 
     @classmethod
     def find(
@@ -32,26 +33,29 @@ class CsvTable:
 
         `headings` has the spellings of each known column, best first, as `simplified` gives them.
         """
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            top = file.read(1 << 16).split("\n")[:_LINES_TO_SEARCH]
-        for line, delimiter in itertools.product(top, _DELIMITERS):
-            with contextlib.suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                found = [simplified(cell) for cell in cells]
-                columns = {
-                    name: found.index(spelling)
-                    for name, spellings in headings.items()
-                    for spelling in reversed(spellings)
-                    if spelling in found
-                }
-                if columns.keys() >= set(required):
-                    return cls(path, delimiter, [cell.strip() for cell in cells], columns)
+        for delimiter, cells in top_rows(path):
+            found = [simplified(cell) for cell in cells]
+            columns = {
+                name: found.index(spelling)
+                for name, spellings in headings.items()
+                for spelling in reversed(spellings)
+                if spelling in found
+            }
+            if columns.keys() >= set(required):
+                return cls(path, delimiter, cells, columns)
         return None
+
+    @classmethod
+    def without_header(cls, path: Path, delimiter: str, names: Sequence[str]) -> Self:
+        """A table whose columns are known by their order."""
+        return cls(path, delimiter, list(names), {name: n for n, name in enumerate(names)}, False)
 
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
         """The line number and the known columns of each row under the header."""
         width = len(self.header)
-        lines = itertools.dropwhile(lambda line: line[1] != self.header, self._lines())
+        lines = self._lines()
+        if self.has_header:
+            lines = itertools.dropwhile(lambda line: line[1] != self.header, lines)
         for number, cells in lines:
             is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
             if not any(cells) or cells == self.header or is_comment:
@@ -88,6 +92,16 @@ class CsvTable:
                     number += len(span)
             except csv.Error as error:
                 raise self.error(number, f"{error}. Check the quotes") from error
+
+
+def top_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each of the first lines, as each delimiter would divide it."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        top = file.read(1 << 16).split("\n")[:_LINES_TO_SEARCH]
+    for line, delimiter in itertools.product(top, _DELIMITERS):
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            yield delimiter, [cell.strip() for cell in cells]
 
 
 def no_header(path: Path, example: str) -> UserError:

@@ -1,7 +1,7 @@
 """The one folder walk behind every reader. It passes over hidden files and our own output."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,12 +36,15 @@ def list_folder(folder: Path) -> Listing:
 
 
 def visible_files(
-    folder: Path, problems: list[str] | None = None
+    folder: Path,
+    problems: list[str] | None = None,
+    is_needed: Callable[[Path], bool] = lambda place: False,
 ) -> Iterator[tuple[Path, list[str]]]:
     """Each folder at or under `folder`, with its files' sorted names.
 
     Follows links, from which data sets are often assembled, but not in circles. A subfolder that
-    cannot be read is left out, and named in `problems` or else in a warning.
+    cannot be read is left out, and named in `problems` or else in a warning. If it `is_needed`,
+    that is a UserError.
     """
     report = log.warning if problems is None else problems.append
 
@@ -51,12 +54,14 @@ def visible_files(
         try:
             listing = list_folder(place)
         except UserError as error:
-            if not above:
+            if not above or is_needed(place):
                 raise
             report(f"{error} It is left out.")
             return
         for name in listing.files:
             if "." not in name and not os.path.exists(place / name):  # noqa: PTH110
+                if is_needed(place / name):
+                    raise UserError(f"The link {place / name} leads nowhere. Mend or remove it.")
                 report(f"The link {place / name} leads nowhere. It is left out.")
         yield place, listing.files
         for name in listing.folders:

@@ -3,20 +3,28 @@
 import collections
 import functools
 import os
+import re
 import unicodedata
 from pathlib import Path
 
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.reading.folders import visible_files
+
+_DERIVED = re.compile(
+    r"(.*[ _-])?(masks|segmentations?|thumbnails|previews|overlays)|mask|segs?|labels?|gt|depths?"
+    r"|segmentation(class|object)|ground[ _-]?truths?|thumbs|visuali[sz]ations?"
+)
 
 
 class PathFinder:
     """Looks under `folder`, and keeps the paths that it had to search for.
 
-    Paths are plain text here, because a set may have millions and pathlib is slow.
+    Paths are plain text here, because a set may have millions and pathlib is slow. Folders that
+    cannot be searched are named in `problems`, or else in a warning.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, problems: list[str] | None = None) -> None:
+        self.folder, self._problems = folder, problems
         self.searched: dict[str, str] = {}  # as written, and as found
         self._start, self._resolved = str(folder), folder.resolve()
 
@@ -53,7 +61,7 @@ class PathFinder:
             return None
         lowest = min(ranks.values())
         best = sorted(found for found, rank in ranks.items() if rank == lowest)
-        if len(best) > 1:
+        if len(best) > 1 and len(set(map(os.path.realpath, best))) > 1:
             raise UserError(
                 f"{path} could be {first_few(best)}. Write its whole path, or name its folder "
                 "with --images."
@@ -68,14 +76,22 @@ class PathFinder:
         Not by name alone: every patient's or video's folder may hold a 1.png.
         """
         by_ending, by_whole = collections.defaultdict(list), collections.defaultdict(list)
-        for folder, folders, files in os.walk(self._start):
-            for name in folders + files:
-                path = os.path.join(folder, name)  # noqa: PTH118
-                endings = _endings(self._parts(path.removeprefix(self._start)))
+        for place, names in visible_files(self.folder, self._problems):
+            parts = place.relative_to(self.folder).parts
+            # A mask is found only by a path that names its folder.
+            last = next((n for n, part in enumerate(parts) if holds_derived_images(part)), None)
+            for inner in [parts] * bool(parts) + [(*parts, name) for name in names]:
+                path = os.path.join(self._start, *inner)  # noqa: PTH118
+                endings = _endings(self._parts("/".join(inner))) or [""]
                 by_whole[endings[0]].append(path)
-                for ending in endings:
+                for ending in endings if last is None else endings[: last + 1]:
                     by_ending[ending].append(path)
         return by_ending, by_whole
+
+
+def holds_derived_images(folder_name: str) -> bool:
+    """Whether it is a usual name for masks or previews, which take their images' names."""
+    return bool(_DERIVED.fullmatch(folder_name.lower()))
 
 
 def _endings(parts: list[str]) -> list[str]:

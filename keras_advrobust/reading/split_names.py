@@ -33,6 +33,7 @@ def split_named(name: str) -> str | None:
 def split_of(name: str) -> str:
     """The split that a name such as instances_val2017.json speaks of, or `WHOLE`."""
     words = re.findall("[a-z]+", name.lower())
+    words += [word.lower() for word in re.findall("[A-Za-z][a-z]+", name)]  # as in TestImages
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), WHOLE)
 
 

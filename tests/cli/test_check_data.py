@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from keras_advrobust.cli import main
-from tests.detection.data.writers import make_scenes, write_table, write_yolo
+from tests.detection.data.writers import make_scenes, write_images, write_table, write_yolo
 
 
 def summary_of(capsys, *arguments, status=0):
@@ -43,6 +43,21 @@ def test_a_fatal_problem_lists_every_file_and_writes_no_records(tmp_path, capsys
     summary = summary_of(capsys, f"--data={data}", f"--tfrecords={tmp_path / 'out'}", status=2)
     assert (summary["images"], len(summary["details"][0]["items"])) == (1, 5)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_format_the_splits_and_unread_labels_are_printed(tmp_path, capsys):
+    (write_yolo(tmp_path, make_scenes()) / "more.xml").write_text("<annotations/>")
+    (tmp_path / "data.yaml").write_text("train: images\nnames: [a, b, c]")
+    assert main(["check_data", f"--data={tmp_path}"]) == 0
+    printed = capsys.readouterr().out
+    assert f"The labels are YOLO: train from {tmp_path}/images." in printed
+    assert f"none of the splits: {tmp_path}/more.xml" in printed
+
+
+def test_boxes_in_an_unknown_format_do_not_pass_for_ct_in_silence(tmp_path, error_of):
+    write_images(tmp_path / "train", make_scenes())
+    (tmp_path / "train/_annotations.txt").write_text("image 0.jpg 1,2,30,40,0 5,6,20,30,1")
+    assert "train/_annotations.txt" in error_of(["check_data", f"--data={tmp_path}"])
 
 
 def test_ct_samples_and_refusals(tmp_path, capsys, error_of):

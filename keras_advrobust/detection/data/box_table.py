@@ -1,12 +1,13 @@
 """Reads CSV with a row for each box, as the TensorFlow Object Detection API and Open Images do."""
 
 import collections
+import contextlib
 import csv
 import dataclasses
 import functools
 from pathlib import Path
 
-from keras_advrobust.detection.data.dataset import DetectionSet, Readers
+from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.folders import files_in
 from keras_advrobust.detection.data.image_search import place_images
 from keras_advrobust.detection.data.labels import set_from_files
@@ -17,12 +18,16 @@ from keras_advrobust.detection.data.raw_labels import (
     number_classes,
     tidy_name,
 )
+from keras_advrobust.detection.data.split_labels import SplitLabels, Splits
 from keras_advrobust.errors import UserError
-from keras_advrobust.reading.csv_table import CsvTable, no_header
+from keras_advrobust.reading.csv_table import CsvTable, no_header, top_rows
+from keras_advrobust.reading.images import is_image_name
 from keras_advrobust.reading.split_names import split_of
 from keras_advrobust.reading.text_files import open_text, plain_number, to_number
 
 _CORNERS = ("ymin", "xmin", "ymax", "xmax")
+_CORNER_AND_SIZE = ("top", "left", "box_height", "box_width")  # as makesense.ai writes a box
+_RETINANET = ("image", "xmin", "ymin", "xmax", "ymax", "class")
 _HEADINGS = {
     "image": ("filename", "imagepath", "filepath", "path", "file", "imagename", "image", "imageid"),
     "class": ("classname", "labelname", "class", "label", "category", "name", "classid"),
@@ -30,6 +35,10 @@ _HEADINGS = {
     "xmin": ("xmin", "x1"),
     "ymax": ("ymax", "y2"),
     "xmax": ("xmax", "x2"),
+    "top": ("bboxy",),
+    "left": ("bboxx",),
+    "box_height": ("bboxheight",),
+    "box_width": ("bboxwidth",),
     "height": ("imageheight", "height"),
     "width": ("imagewidth", "width"),
     "crowd": ("isgroupof", "iscrowd"),
@@ -39,12 +48,17 @@ _IS_CROWD = {"": False, "0": False, "-1": False, "false": False, "1": True, "tru
 
 
 def is_box_table(path: Path) -> bool:
-    return CsvTable.find(path, _HEADINGS, _CORNERS) is not None
+    return _under_header(path) is not None
 
 
-def table_splits(path: Path, image_folder: Path | None) -> Readers:
+def is_bare_table(path: Path) -> bool:
+    """Whether its rows have an image and four numbers, with no header above them."""
+    return _delimiter_of_box_rows(path) is not None
+
+
+def table_splits(path: Path, image_folder: Path | None) -> Splits:
     """The splits that a column gives, or else the one in the file's name."""
-    table = CsvTable.find(path, _HEADINGS, ("image", *_CORNERS))
+    table = _under_header(path, "image") or _in_retinanet_order(path)
     if table is None:
         raise no_header(path, "filename,class,xmin,ymin,xmax,ymax")
     if "class" not in table.columns:
@@ -57,7 +71,70 @@ def table_splits(path: Path, image_folder: Path | None) -> Readers:
         splits = {table.split(line, row["split"]) for line, row in table.rows()}
     else:
         splits = {split_of(path.name)}
-    return {split: functools.partial(_read, table, split, image_folder) for split in sorted(splits)}
+    form = "CSV" if table.has_header else "CSV without a header (file, x1, y1, x2, y2, class)"
+    is_empty = not any(table.rows())
+    return {
+        split: SplitLabels(
+            form,
+            _origin(table, split),
+            functools.partial(_read, table, split, image_folder),
+            lambda: [path],
+            is_empty,
+        )
+        for split in sorted(splits or [split_of(path.name)])
+    }
+
+
+def _under_header(path: Path, *others: str) -> CsvTable | None:
+    tables = (
+        CsvTable.find(path, _HEADINGS, (*others, *box)) for box in (_CORNERS, _CORNER_AND_SIZE)
+    )
+    return next(filter(None, tables), None)
+
+
+def _delimiter_of_box_rows(path: Path) -> str | None:
+    """None under a header, since a CT index may have columns of numbers too."""
+    rows = collections.defaultdict(list)
+    for delimiter, cells in top_rows(path):
+        if len(cells) > 4 and any(cells):
+            rows[delimiter].append(cells)
+    for delimiter, table in rows.items():
+        has_numbers = any(sum(map(_is_number, cells)) >= 4 for cells in table)
+        if has_numbers and any(map(is_image_name, table[0])):
+            return delimiter
+    return None
+
+
+def _in_retinanet_order(path: Path) -> CsvTable | None:
+    """The one order that goes without a header, unless the class might as well come first."""
+    delimiter = _delimiter_of_box_rows(path)
+    rows = [cells for each, cells in top_rows(path) if each == delimiter and any(cells[1:])]
+    if delimiter is None or not is_image_name(rows[0][0]):
+        return None
+
+    def fits(start: int) -> bool:
+        return 2 * sum(_are_corners(row[start : start + 4]) for row in rows) > len(rows)
+
+    is_plain = fits(1) and not fits(2) and not any(rows[0][len(_RETINANET) :])
+    return CsvTable.without_header(path, delimiter, _RETINANET) if is_plain else None
+
+
+def _are_corners(cells: list[str]) -> bool:
+    with contextlib.suppress(ValueError):
+        left, top, right, bottom = map(to_number, cells)
+        return left < right and top < bottom
+    return False
+
+
+def _is_number(cell: str) -> bool:
+    with contextlib.suppress(ValueError):
+        to_number(cell)
+        return True
+    return False
+
+
+def _origin(table: CsvTable, split: str) -> str:
+    return f"the {split} rows of {table.path}" if "split" in table.columns else str(table.path)
 
 
 def _read(table: CsvTable, split: str, image_folder: Path | None) -> DetectionSet:
@@ -78,7 +155,7 @@ def _read(table: CsvTable, split: str, image_folder: Path | None) -> DetectionSe
                 height, width = (to_number(row.get(side) or "0") for side in ("height", "width"))
                 by_name[name] = RawImage(name, (height, width), [])
             # A row with neither class nor corners stands for an image with no objects.
-            if row["class"] or any(row[corner] for corner in _CORNERS):
+            if row["class"] or any(map(row.get, _CORNERS + _CORNER_AND_SIZE)):
                 by_name[name].labels.append(_label(row, class_name(row["class"])))
         except ValueError as error:
             raise table.error(line, error) from error
@@ -87,8 +164,7 @@ def _read(table: CsvTable, split: str, image_folder: Path | None) -> DetectionSe
         for image in images:
             image.in_fractions = True
     problems = place_images(images, path, image_folder, split)
-    origin = f"the {split} rows of {path}" if "split" in table.columns else str(path)
-    return set_from_files(origin, number_classes(images), images, problems)
+    return set_from_files(_origin(table, split), number_classes(images), images, problems)
 
 
 def _label(row: dict[str, str], class_name: str) -> Label:
@@ -96,7 +172,11 @@ def _label(row: dict[str, str], class_name: str) -> Label:
         raise ValueError("the class is missing")
     crowd = row.get("crowd", "")
     is_crowd = _IS_CROWD.get(crowd.lower())
-    top, left, bottom, right = [to_number(row[corner]) for corner in _CORNERS]
+    if all(corner in row for corner in _CORNERS):
+        top, left, bottom, right = [to_number(row[corner]) for corner in _CORNERS]
+    else:
+        top, left, height, width = [to_number(row[name]) for name in _CORNER_AND_SIZE]
+        bottom, right = top + height, left + width
     box = top, left, bottom, right
     return Label(box, class_name, to_number(crowd) > 0 if is_crowd is None else is_crowd)
 

@@ -1,18 +1,32 @@
 """Reads COCO JSON."""
 
+import contextlib
+import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.image_search import place_images
+from keras_advrobust.detection.data.folders import subfolder
+from keras_advrobust.detection.data.image_search import base_name, place_images
+from keras_advrobust.detection.data.label_files import glance
 from keras_advrobust.detection.data.labels import set_from_files
-from keras_advrobust.detection.data.raw_labels import Label, RawImage, tidy_name
-from keras_advrobust.errors import UserError
+from keras_advrobust.detection.data.problems import Problem
+from keras_advrobust.detection.data.raw_labels import (
+    Label,
+    RawImage,
+    box_around,
+    join_classes,
+    rotated,
+    tidy_name,
+)
+from keras_advrobust.detection.data.split_labels import SplitLabels
+from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.reading.split_names import simplified, split_of
-from keras_advrobust.reading.text_files import open_text
+from keras_advrobust.reading.text_files import open_text, to_number
 
 _ClassId = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _SMALL_BYTES = 1 << 20
@@ -41,23 +55,65 @@ class _Category(msgspec.Struct):
 
 
 Entry = TypeVar("Entry", _Image, _Annotation, _Category)
+_ANNOTATION_KEYS = {
+    simplified(key): key for key in (*_Annotation.__struct_fields__, "segmentation", "attributes")
+}
 
 
 def may_be_coco(path: Path) -> bool:
-    """Exports put small files of notes beside the labels."""
-    if not 0 < path.stat().st_size <= _SMALL_BYTES:  # an empty one is a failed export
+    """Exports put files of notes beside the labels."""
+    if path.stat().st_size > _SMALL_BYTES:
+        return bool(re.search(r'"(images|categories|file_?name|image_?id)"', glance(path)))
+    text = path.read_bytes().replace(b"\0", b"").lower()
+    return not text or b'"images"' in text  # an empty one is a failed export
+
+
+def is_cvat_subset(path: Path, others: Sequence[Path], image_folder: Path | None) -> bool:
+    """Whether it has images of its own, unlike the file from which the `others` were cut."""
+    if not path.name.startswith("instances_"):
+        return False
+    home = image_folder or subfolder(path.resolve().parent.parent, "images")
+    if home and subfolder(home, _subset(path)):
         return True
-    return b'"images"' in path.read_bytes().replace(b"\0", b"").lower()
+    return _subset(path) == "default" and all(
+        _file_names(path).isdisjoint(_file_names(other)) for other in others if other != path
+    )
+
+
+def coco_labels(paths: Sequence[Path], image_folder: Path | None) -> SplitLabels:
+    """The files that make one split together."""
+    read = functools.partial(_read, paths, image_folder)
+    is_empty = all(re.search(r'"images"\s*:\s*\[\s*\]', glance(path)) for path in paths)
+    return SplitLabels("COCO JSON", first_few(paths), read, lambda: paths, is_empty)
 
 
 def read_coco(path: Path, image_folder: Path | None = None) -> DetectionSet:
     """Without `image_folder`, the images are looked for in the usual places near `path`."""
-    classes, images = _read_labels(path)
-    problems = place_images(images, path, image_folder, split_of(path.name))
-    return set_from_files(str(path), classes, images, problems)
+    return _read([path], image_folder)
 
 
-def _read_labels(path: Path) -> tuple[dict[int, str], list[RawImage]]:
+def _read(paths: Sequence[Path], image_folder: Path | None) -> DetectionSet:
+    classes: dict[int, str] = {}
+    images: list[RawImage] = []
+    problems: list[Problem] = []
+    for path in paths:
+        own, part = _read_labels(path, problems)
+        join_classes(classes, own, (label for image in part for label in image.labels))
+        problems += place_images(part, path, image_folder, split_of(path.name), _subset(path))
+        images += part
+    return set_from_files(first_few(paths), dict(sorted(classes.items())), images, problems)
+
+
+def _subset(path: Path) -> str:
+    return path.stem.removeprefix("instances_")
+
+
+def _file_names(path: Path) -> set[str]:
+    entries = _entries(_sections(path), "images", _Image, path)
+    return {base_name(entry.file_name) for entry in entries}
+
+
+def _read_labels(path: Path, problems: list[Problem]) -> tuple[dict[int, str], list[RawImage]]:
     sections = _sections(path)
     images: dict[int | str, RawImage] = {}
     for entry in _entries(sections, "images", _Image, path):
@@ -66,19 +122,74 @@ def _read_labels(path: Path) -> tuple[dict[int, str], list[RawImage]]:
         size = entry.height or 0, entry.width or 0
         images[_plain(entry.id)] = RawImage(entry.file_name.strip(), size, [])
     categories = _entries(sections, "categories", _Category, path)
-    annotations = _entries(sections, "annotations", _Annotation, path)
+    annotations, faulty = _annotations(sections, path)
     del sections  # which keep the whole text in memory
+    used, strays = set(), []
     for annotation in annotations:
         image = images.get(_plain(annotation.image_id))
         if image is None:
-            raise UserError(
-                f"{path} has a box on image {annotation.image_id}, which is not among its images."
-            )
+            strays.append(f"image {annotation.image_id}")
+            continue
         x, y, width, height = annotation.bbox
         box, crowd = (y, x, y + height, x + width), bool(annotation.iscrowd)
         image.labels.append(Label(box, annotation.category_id, crowd, annotation.area or 0.0))
-    used = {annotation.category_id for annotation in annotations}
+        used.add(annotation.category_id)
+    owners = [images[key].name if key in images else f"image {key}" for key in faulty]
+    total = len(annotations) + len(faulty)
+    for names, fault in (owners, "lack a box or a category"), (strays, "are on unlisted images"):
+        distinct = list(dict.fromkeys(names))
+        if 2 * len(names) > total:
+            raise UserError(
+                f"{len(names)} of the {total} annotations of {path} {fault}: "
+                f"{first_few(distinct)}. Each needs an image_id, a category_id and a bbox of "
+                "four numbers."
+            )
+        if names:
+            text = f"{path}: left out {len(names)} annotations that {fault}"
+            problems.append(Problem(text, distinct))
     return _classes(categories, used, path), list(images.values())
+
+
+def _annotations(
+    sections: dict[str, msgspec.Raw], path: Path
+) -> tuple[list[_Annotation], list[int | str]]:
+    """The usable ones, and the image ids of the others."""
+    if not re.search(rb'"[Rr](otation|OTATION)"', memoryview(sections.get("annotations", b""))):
+        with contextlib.suppress(UserError):
+            return _entries(sections, "annotations", _Annotation, path), []
+    usable, faulty = [], []
+    key_for = functools.cache(lambda key: _ANNOTATION_KEYS.get(simplified(key), ""))
+    try:
+        entries = msgspec.json.decode(sections["annotations"], type=list[msgspec.Raw])
+    except msgspec.ValidationError as error:
+        raise UserError(f"The annotations of {path} must be a list.") from error
+    for entry in entries:
+        fields = {}
+        try:
+            fields = {key_for(k): v for k, v in msgspec.json.decode(entry, type=dict).items()}
+            usable.append(_mended(fields))
+        except (msgspec.DecodeError, ValueError):
+            faulty.append(_plain(str(fields.get("image_id"))))
+    return usable, faulty
+
+
+def _mended(fields: dict[str, Any]) -> _Annotation:
+    """Takes a missing box from its polygons, and turns one by CVAT's rotation."""
+    outline, attributes = fields.get("segmentation"), fields.get("attributes")
+    if not fields.get("bbox"):
+        polygons = msgspec.convert(outline, list[list[float]], strict=False)
+        points = [number for polygon in polygons for number in polygon]
+        top, left, bottom, right = box_around(points[::2], points[1::2])
+        fields["bbox"] = left, top, right - left, bottom - top
+    annotation = msgspec.convert(fields, _Annotation, strict=False)
+    if isinstance(attributes, dict) and not outline:  # an outline's box is upright already
+        named = {key.lower(): value for key, value in attributes.items()}
+        with contextlib.suppress(ValueError):  # a user's own attribute of that name
+            if degrees := to_number(str(named.get("rotation", 0))):
+                x, y, width, height = annotation.bbox
+                top, left, bottom, right = rotated((y, x, y + height, x + width), degrees)
+                annotation.bbox, annotation.area = (left, top, right - left, bottom - top), None
+    return annotation
 
 
 def _sections(path: Path) -> dict[str, msgspec.Raw]:

@@ -2,11 +2,10 @@
 
 import collections
 import functools
-import math
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from keras_advrobust.detection.data.dataset import DetectionSet, Readers
+from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.image_search import place_images
 from keras_advrobust.detection.data.labels import set_from_files
 from keras_advrobust.detection.data.problems import Problem
@@ -16,8 +15,10 @@ from keras_advrobust.detection.data.raw_labels import (
     RawImage,
     box_around,
     number_classes,
+    rotated,
     tidy_name,
 )
+from keras_advrobust.detection.data.split_labels import SplitLabels, Splits
 from keras_advrobust.detection.data.xml_files import parse_xml, xml_number
 from keras_advrobust.errors import UserError
 from keras_advrobust.reading.limits import MAX_SET_FILE_BYTES
@@ -26,7 +27,7 @@ from keras_advrobust.reading.split_names import WHOLE, split_of
 _OUTLINES = ("box", "polygon")
 
 
-def cvat_splits(path: Path, image_folder: Path | None) -> Readers:
+def cvat_splits(path: Path, image_folder: Path | None) -> Splits:
     """A project's subsets are its splits. Those with other names join the training split."""
     root = parse_xml(path, MAX_SET_FILE_BYTES)
     if root.tag != "annotations":
@@ -48,15 +49,25 @@ def cvat_splits(path: Path, image_folder: Path | None) -> Readers:
     for element, split in zip(elements, splits, strict=True):
         groups[default if split == WHOLE else split].append(element)
     return {
-        split: functools.partial(_read, path, group, declared, image_folder, split)
+        split: SplitLabels(
+            "CVAT XML",
+            _origin(path, split),
+            functools.partial(_read, path, group, declared, image_folder, split),
+            lambda: [path],
+        )
         for split, group in groups.items()
     }
+
+
+def _origin(path: Path, split: str) -> str:
+    return str(path) if split == split_of(path.name) else f"the {split} subset of {path}"
 
 
 def _read(
     path: Path, elements: list[Element], declared: list[str], image_folder: Path | None, split: str
 ) -> DetectionSet:
     images, others = [], collections.defaultdict(list)
+    subsets = collections.defaultdict(list)
     for element in elements:
         name = element.get("name", "").strip()
         labels = []
@@ -72,13 +83,15 @@ def _read(
             for side in ("height", "width")
         )
         images.append(RawImage(name, (height, width), labels))
+        subsets[element.get("subset", "")].append(images[-1])
     problems = [
         Problem(f"{path}: left out {len(names)} <{tag}> shapes", list(dict.fromkeys(names)))
         for tag, names in others.items()
     ]
-    problems += place_images(images, path, image_folder, split)
-    origin = str(path) if split == split_of(path.name) else f"the {split} subset of {path}"
-    return set_from_files(origin, number_classes(images, filter(None, declared)), images, problems)
+    for subset, part in subsets.items():
+        problems += place_images(part, path, image_folder, split, subset)
+    classes = number_classes(images, filter(None, declared))
+    return set_from_files(_origin(path, split), classes, images, problems)
 
 
 def _box(shape: Element, image: str, path: Path) -> Box:
@@ -91,9 +104,5 @@ def _box(shape: Element, image: str, path: Path) -> Box:
         xml_number(shape.get(key), f"{key} of {image}", path)
         for key in ("ytl", "xtl", "ybr", "xbr")
     )
-    angle = math.radians(xml_number(shape.get("rotation", "0"), f"rotation of {image}", path))
-    height, width = bottom - top, right - left
-    sine, cosine = abs(math.sin(angle)), abs(math.cos(angle))
-    taller = (height * cosine + width * sine - height) / 2
-    wider = (width * cosine + height * sine - width) / 2
-    return top - taller, left - wider, bottom + taller, right + wider
+    degrees = xml_number(shape.get("rotation", "0"), f"rotation of {image}", path)
+    return rotated((top, left, bottom, right), degrees)

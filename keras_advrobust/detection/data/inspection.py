@@ -11,7 +11,7 @@ from PIL import Image
 
 from keras_advrobust.detection.data.anchor_fit import unfit_boxes
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.layouts import find_splits
+from keras_advrobust.detection.data.layouts import describe, find_layout
 from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.split_checks import compare_splits, unlisted_images
 from keras_advrobust.detection.data.splits import read_split
@@ -27,13 +27,15 @@ _SAMPLES = 12  # for each split
 class Inspection:
     splits: dict[str, DetectionSet]
     problems: list[Problem]
+    format: str = ""
 
     @classmethod
     def of(
         cls, data: AnyPath | str, split: str | None = None, images: AnyPath | None = None
     ) -> "Inspection":
         """Reads every label and decodes every image, of one split or of all."""
-        readers = find_splits(data, images)
+        layout = find_layout(data, images)
+        readers = layout.readers()
         if split is not None:
             splits = {split: read_split(readers, split, data)}
         else:
@@ -45,7 +47,7 @@ class Inspection:
             p for each in splits.values() for p in (*each.problems, *each.decoding_problems())
         ]
         problems += compare_splits(splits) + ([] if split else unlisted_images(splits.values()))
-        return cls(splits, problems)
+        return cls(splits, problems, layout.format)
 
     def check_anchors(self, anchors: np.ndarray, image_size: tuple[int, int]) -> None:
         for dataset in self.splits.values():
@@ -58,7 +60,10 @@ class Inspection:
         for each in counts.values():
             classes.update(each)
         images = [image for dataset in self.splits.values() for image in dataset.images]
+        origins = {name: dataset.origin for name, dataset in self.splits.items()}
         return {
+            "format": self.format,
+            "layout": describe(self.format, origins),
             "images": len(images),
             "boxes": classes.total(),
             "crowd_boxes": sum(int(image.crowd.sum()) for image in images),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -71,6 +72,29 @@ def number_classes(images: Iterable[RawImage], declared: Iterable[str] = ()) -> 
 
 def box_around(xs: Sequence[float], ys: Sequence[float]) -> Box:
     return min(ys), min(xs), max(ys), max(xs)
+
+
+def rotated(box: Box, degrees: float) -> Box:
+    """The upright box around one that is turned about its centre, as CVAT's are."""
+    top, left, bottom, right = box
+    height, width = bottom - top, right - left
+    sine, cosine = abs(math.sin(math.radians(degrees))), abs(math.cos(math.radians(degrees)))
+    taller = (height * cosine + width * sine - height) / 2
+    wider = (width * cosine + height * sine - width) / 2
+    return top - taller, left - wider, bottom + taller, right + wider
+
+
+def join_classes(classes: dict[int, str], own: dict[int, str], labels: Iterable[Label]) -> None:
+    """Adds another file's `own` classes by name, and gives its `labels` the joint ids."""
+    id_of = {name: class_id for class_id, name in classes.items()}
+    joint = {}
+    for class_id, name in own.items():
+        free = class_id if class_id not in classes else max(*classes, *own) + 1
+        joint[class_id] = id_of.get(name, free)
+        classes[joint[class_id]] = name
+    if any(old != new for old, new in joint.items()):
+        for label in labels:
+            label.category = joint[int(label.category)]
 
 
 def _is_full_width(character: str) -> bool:

@@ -4,12 +4,14 @@ import contextlib
 import posixpath
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import tensorflow as tf
 
 from keras_advrobust.bucket_path import gfile
 from keras_advrobust.errors import UserError
 from keras_advrobust.files import AnyPath
+from keras_advrobust.reading.folders import list_folder
 
 _OTHER_LABELS = (".json", ".xml", ".csv", ".txt", ".yaml", ".yml", ".data", ".zip", ".pbtxt")
 _RECORD_NAME = re.compile(r"\.(tfrecords?|tfrec|record)(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
@@ -21,9 +23,12 @@ def is_record_name(name: str) -> bool:
 
 
 def shards_in(folder: AnyPath) -> list[str]:
-    with gfile(folder) as files:
-        names = sorted(filter(is_record_name, files.listdir(str(folder))))
-    return [str(folder / name) for name in names]
+    if isinstance(folder, Path):
+        names = list_folder(folder).files
+    else:
+        with gfile(folder) as files:
+            names = sorted(files.listdir(str(folder)))
+    return [str(folder / name) for name in names if is_record_name(name)]
 
 
 def find_shards(data: AnyPath) -> list[str]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from keras_advrobust.bucket_path import gfile
-from keras_advrobust.detection.data.dataset import DetectionSet, Readers
+from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.labels import build_set
 from keras_advrobust.detection.data.raw_labels import (
     LARGEST_FRACTION,
@@ -22,6 +22,7 @@ from keras_advrobust.detection.data.raw_labels import (
 )
 from keras_advrobust.detection.data.record_files import missing_shards
 from keras_advrobust.detection.data.sources import RecordSource
+from keras_advrobust.detection.data.split_labels import SplitLabels, Splits
 from keras_advrobust.errors import UserError
 from keras_advrobust.reading.split_names import label_files_by_split
 from keras_advrobust.terminal import track
@@ -29,15 +30,26 @@ from keras_advrobust.terminal import track
 CORNERS = ("ymin", "xmin", "ymax", "xmax")
 
 
-def record_splits(shards: Sequence[str], is_whole_folder: bool = False) -> Readers:
+def record_splits(shards: Sequence[str], is_whole_folder: bool = False) -> Splits:
     """Shards that the user did not pick one by one must be complete."""
-    groups = label_files_by_split(shards).items()
-    return {split: functools.partial(_read, group, is_whole_folder) for split, group in groups}
+    return {
+        split: SplitLabels(
+            "TFRecords",
+            _origin(group),
+            functools.partial(_read, group, is_whole_folder),
+            group.copy,
+        )
+        for split, group in label_files_by_split(shards).items()
+    }
+
+
+def _origin(shards: Sequence[str]) -> str:
+    return shards[0] + (f" and {len(shards) - 1} more shards" if len(shards) > 1 else "")
 
 
 def _read(shards: Sequence[str], must_be_complete: bool) -> DetectionSet:
     """Goes through the records once for their labels; the images are streamed again later."""
-    origin = shards[0] + (f" and {len(shards) - 1} more shards" if len(shards) > 1 else "")
+    origin = _origin(shards)
     if must_be_complete and (count := missing_shards(shards)):
         raise UserError(
             f"{count} shards are missing beside {origin}. Copy or write them again, or give a "

@@ -1,120 +1,196 @@
 """Reads YOLO labels: a text file for each image, with a class id and a box in fractions a line."""
 
 import collections
-from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+import functools
+from collections.abc import Sequence
+from pathlib import Path
 
 from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.image_search import base_name, place_images, stem_of
+from keras_advrobust.detection.data.folders import as_problems
+from keras_advrobust.detection.data.image_search import place_images
 from keras_advrobust.detection.data.labels import set_from_files
 from keras_advrobust.detection.data.problems import Problem
-from keras_advrobust.detection.data.raw_labels import LARGEST_FRACTION, Label, RawImage, box_around
-from keras_advrobust.detection.data.yolo_folders import YoloSet, is_label_name, labels_of, locate
-from keras_advrobust.errors import UserError
-from keras_advrobust.reading.folders import visible_files
-from keras_advrobust.reading.images import list_images
+from keras_advrobust.detection.data.raw_labels import (
+    LARGEST_FRACTION,
+    Label,
+    RawImage,
+    box_around,
+    join_classes,
+)
+from keras_advrobust.detection.data.split_labels import SplitLabels, Splits
+from keras_advrobust.detection.data.yolo_folders import YoloSet, names_in
+from keras_advrobust.detection.data.yolo_pairs import Pairs, pair_up
+from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.reading.limits import MAX_SMALL_FILE_BYTES
-from keras_advrobust.reading.path_finder import folded
 from keras_advrobust.reading.text_files import read_lines, to_number
 from keras_advrobust.terminal import track
 
+FORMAT = "YOLO"
+_SLACK = 0.02  # of an image's side, by which a box may overrun it and still look right
 
-def read_yolo(yolo: YoloSet, split: str, image_folder: Path | None) -> DetectionSet:
-    origin = ", ".join(map(str, yolo.splits[split]))
+
+def yolo_splits(yolo: YoloSet, image_folder: Path | None) -> Splits:
+    return {split: _split_labels(yolo, split, image_folder) for split in yolo.splits}
+
+
+def _split_labels(yolo: YoloSet, split: str, image_folder: Path | None) -> SplitLabels:
+    sources = yolo.splits[split]
+    pairs = functools.cache(lambda: pair_up(yolo, split))
+
+    def is_empty() -> bool:
+        """A test split often comes without its labels."""
+        try:
+            files = [file for part in pairs() for _, file in part.labels]
+        except UserError:  # which stops whoever reads the split
+            return False
+        has_labels = any(part.label_files() for part in pairs())
+        return not has_labels and (split == "test" or not files)
+
+    return SplitLabels(
+        FORMAT,
+        first_few(sources),
+        lambda: _read(yolo, pairs(), split, image_folder),
+        lambda: [*sources, *(file for part in pairs() for file in part.label_files())],
+        split in ("val", "test") and is_empty(),
+        yolo.problems,
+    )
+
+
+def _read(
+    yolo: YoloSet, parts: Sequence[Pairs], split: str, image_folder: Path | None
+) -> DetectionSet:
+    origin = first_few(yolo.splits[split])
+    reader = _LabelReader(yolo, parts)
     images: list[RawImage] = []
     problems: list[Problem] = []
-    unlabelled, unused = [], []
-    for folder, listed in _folders(yolo.splits[split], yolo.root):
-        label_folder = labels_of(folder)
-        files = _label_files(label_folder)
-        own = [path.as_posix() for path in _images_under(folder)]
-        # A folder that lies elsewhere may hold other splits' images too.
-        names = listed or own or list(files)
-        by_stem = {folded(stem): path for stem, path in files.items()} | files
-        paths = [by_stem.get(stem_of(name)) or by_stem.get(folded(stem_of(name))) for name in names]
-        part = [
-            RawImage(name, (0, 0), _read_labels(path, yolo) if path else [], in_fractions=True)
-            for name, path in track(zip(names, paths, strict=True), "Reading labels", len(names))
+    unlabelled, shared = [], []
+    for part in parts:
+        own = [
+            RawImage(name, (0, 0), reader.read(part, file) if file else [], in_fractions=True)
+            for name, file in track(part.labels, "Reading labels", len(part.labels))
         ]
-        problems += place_images(part, label_folder, folder if own else image_folder, split)
-        images += part
-        unlabelled += [image.name for image, path in zip(part, paths, strict=True) if not path]
-        unused += [] if listed else sorted(set(files.values()).difference(paths))
+        problems += place_images(own, part.label_folder, part.image_folder or image_folder, split)
+        problems += as_problems(part.notes)
+        images += own
+        uses = collections.Counter(file for _, file in set(part.labels))
+        for image, (_, file) in zip(own, part.labels, strict=True):
+            unlabelled += [image.name] * (not file)
+            shared += [image.name] * bool(file and uses[file] > 1)
+    unused = [f"{part.label_folder}/{name}" for part in parts for name in part.unused]
+    masks = [f"{part.image_folder}/{name}" for part in parts for name in part.masks]
     if images and len(unlabelled) == len(images):
-        raise UserError(
-            f"No image of {origin} has a label file. Put each one's .txt beside it, or in a "
-            "labels folder beside the images folder."
-        )
-    if unlabelled:
-        text = f"{origin}: {len(unlabelled)} images have no label file, and count as background"
-        problems.append(Problem(text, unlabelled))
-    if unused:
-        problems.append(
-            Problem(f"{origin}: left out {len(unused)} label files with no image", unused)
-        )
-    if not yolo.names:
+        cure = "Put each one's .txt beside it, or in a labels folder beside the images folder."
+        if unused:
+            cure = f"The names of {first_few(unused, 1)} do not fit {first_few(unlabelled, 1)}."
+        raise UserError(f"No image of {origin} has a label file. {cure}")
+    problems += [
+        Problem(f"{origin}: {text.format(len(items))}", items)
+        for items, text in [
+            (unlabelled, "{} images have no label file, and count as background"),
+            (unused, "left out {} label files with no image"),
+            (masks, "left out {} masks or previews"),
+            (shared, "{} images differ only in their suffixes, and share label files"),
+            (
+                list(reader.with_extras),
+                "ignored the confidence or track id that ends lines in {} files",
+            ),
+            (reader.overruled, f"the names in {yolo.config} overrule the list of classes in"),
+        ]
+        if items
+    ]
+    if not reader.classes:
         cure = "Put their names in classes.txt, one a line, or in data.yaml."
         problems.append(Problem(f"{origin}: the classes are known only by their ids", cure=cure))
+    elif reader.unnamed:
+        raise UserError(
+            f"Only some folders of {origin} name their classes. "
+            f"Put a classes.txt in {reader.unnamed}."
+        )
     ids = {int(label.category) for image in images for label in image.labels}
-    classes = yolo.names or {class_id: str(class_id) for class_id in sorted(ids)}
-    return set_from_files(origin, classes, images, problems)
+    classes = reader.classes or {class_id: str(class_id) for class_id in ids}
+    return set_from_files(origin, dict(sorted(classes.items())), images, problems)
 
 
-def _folders(sources: Sequence[Path], root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each image folder, with the names that a list takes from it, or none for all."""
-    for source in sources:
-        if not source.is_file():
-            yield source, []
-            continue
-        names = collections.defaultdict(list)
-        for _, line in read_lines(source):
-            name = base_name(line)
-            names[line.removesuffix(name)].append(name)
-        for written, listed in names.items():
-            folder = locate(written, [source.parent, root])
-            if folder is None:
-                raise UserError(
-                    f"{source} lists {written}{listed[0]}, but there is no such folder in {root}. "
-                    "Correct the paths."
-                )
-            yield folder, listed
+class _LabelReader:
+    """labelImg writes a classes.txt in each folder, in the order in which it met the classes."""
+
+    def __init__(self, yolo: YoloSet, parts: Sequence[Pairs]) -> None:
+        self.classes = dict(yolo.names)
+        self.with_extras: dict[str, None] = {}  # files, in order
+        self.overruled: list[str] = []  # folders whose own names the config contradicts
+        self.unnamed: Path | None = None  # a folder with boxes and no names
+        self._yolo, self._parts = yolo, parts
+        self._names: dict[Path, dict[int, str]] = {}
+
+    def read(self, part: Pairs, file: str) -> list[Label]:
+        path = part.label_folder / file
+        names = self._names_for(path.parent, part.label_folder)
+        labels = []
+        for number, line in read_lines(path, MAX_SMALL_FILE_BYTES):
+            try:
+                numbers = [to_number(word) for word in line.split()]
+                kept = numbers[:5] if self._yolo.has_keypoints else self._without_extras(numbers)
+                labels.append(_label(kept, names))
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}: {error}.") from error
+            if len(kept) < len(numbers) and not self._yolo.has_keypoints:
+                self.with_extras[str(path)] = None
+        if labels and not names:
+            self.unnamed = path.parent
+        elif names and names != self.classes:
+            join_classes(self.classes, names, labels)
+        return labels
+
+    def _names_for(self, folder: Path, top: Path) -> dict[int, str]:
+        if folder not in self._names:
+            names, stated = names_in(folder), self._yolo.names
+            if self._yolo.config and stated:
+                if not names.items() <= stated.items():
+                    self.overruled.append(str(folder))
+                names = stated
+            above = stated if folder == top else self._names_for(folder.parent, top)
+            self._names[folder] = names or above
+        return self._names[folder]
+
+    def _without_extras(self, numbers: list[float]) -> list[float]:
+        """Trackers and detectors add to a box's four numbers, or a rotated one's eight."""
+        has_confidence = len(numbers) == 6 and not numbers[5].is_integer()
+        if has_confidence and _fits(*numbers[2:]) and not _fits(*numbers[1:5]):
+            raise ValueError(
+                "it has 6 numbers, and the confidence seems to come before the box. Put it last"
+            )
+        if len(numbers) == 7 and self._has_confidence_and_track:
+            return numbers[:5]
+        return numbers[:-1] if len(numbers) in (6, 10) else numbers
+
+    @functools.cached_property
+    def _has_confidence_and_track(self) -> bool:
+        """Seven numbers are a triangle, unless every such line ends with a whole one."""
+        files = (Path(file) for part in self._parts for file in part.label_files())
+        rows = (
+            line.split() for path in files for _, line in read_lines(path, MAX_SMALL_FILE_BYTES)
+        )
+        return all(len(row) == 6 or (len(row) == 7 and row[6].isdecimal()) for row in rows)
 
 
-def _images_under(folder: Path) -> Iterator[PurePosixPath]:
-    depth = len(folder.parts)
-    return (PurePosixPath(*path.parts[depth:]) for path in list_images(folder))
+def _fits(x: float, y: float, width: float, height: float) -> bool:
+    return max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) <= 0.5 + _SLACK
 
 
-def _label_files(folder: Path) -> dict[str, str]:
-    """Paths, by their part between the folder and the suffix."""
-    files: dict[str, str] = {}
-    for place, names in visible_files(folder):
-        prefix = "".join(f"{part}/" for part in place.relative_to(folder).parts)
-        files |= {prefix + n[:-4]: f"{place}/{n}" for n in names if is_label_name(n)}
-    return files
-
-
-def _read_labels(path: str, yolo: YoloSet) -> list[Label]:
-    labels = []
-    for number, line in read_lines(Path(path), MAX_SMALL_FILE_BYTES):
-        try:
-            labels.append(_label([to_number(word) for word in line.split()], yolo))
-        except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}.") from error
-    return labels
-
-
-def _label(numbers: list[float], yolo: YoloSet) -> Label:
+def _label(numbers: list[float], names: dict[int, str]) -> Label:
     """From a class id and a centre and size, or the corners of a polygon or rotated box."""
-    class_id, *values = numbers[:5] if yolo.has_keypoints else numbers
+    class_id, *values = numbers
     if len(values) < 4 or len(values) % 2:
-        raise ValueError(f"it has {len(numbers)} numbers, not a class id, x, y, width and height")
+        hint = ". Keypoints need kpt_shape in data.yaml" * (len(values) > 4)
+        raise ValueError(
+            f"it has {len(numbers)} numbers, not a class id, x, y, width and height{hint}"
+        )
     if not (class_id.is_integer() and 0 <= class_id < 2**31):
         raise ValueError(f"{class_id:g} is not a class id")
-    if yolo.names and class_id not in yolo.names:
+    if names and class_id not in names:
         raise ValueError(
-            f"class {class_id:g} is not among the {len(yolo.names)} names, which are numbered from "
-            f"{min(yolo.names)}"
+            f"class {class_id:g} is not among the {len(names)} names, which are numbered from "
+            f"{min(names)}"
         )
     if max(values) > LARGEST_FRACTION:
         raise ValueError("the box is in pixels, but YOLO's are in fractions of the image's sides")

@@ -1,20 +1,39 @@
 """Reads what describes a YOLO set: a data.yaml, Darknet's .data file, or only its folders."""
 
+import functools
+import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import yaml
 
-from keras_advrobust.detection.data.folders import files_in, image_names, subfolder, subfolders
-from keras_advrobust.detection.data.image_search import stem_of
+from keras_advrobust.detection.data.folders import (
+    files_in,
+    files_under,
+    image_names,
+    may_hold_data,
+    subfolder,
+    subfolders,
+    why_unreadable,
+)
+from keras_advrobust.detection.data.image_search import base_name, stem_of
+from keras_advrobust.detection.data.label_files import lists_images, starts_as_yolo
+from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.raw_labels import tidy_name
-from keras_advrobust.detection.data.yolo_folders import YoloSet, is_label_name, locate
+from keras_advrobust.detection.data.yolo_folders import (
+    YoloSet,
+    is_label_file,
+    locate,
+    names_in,
+    read_names,
+)
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.reading.images import is_image_name
 from keras_advrobust.reading.limits import MAX_SMALL_FILE_BYTES
 from keras_advrobust.reading.split_names import SPLITS, WHOLE, split_named, split_of
 from keras_advrobust.reading.text_files import open_text, plain_number, read_lines
-from keras_advrobust.terminal import log
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 _NO_VALUE = ("", "~", "null", "none")
@@ -36,42 +55,90 @@ def find_config(folder: Path) -> Path | None:
 
 def read_config(path: Path) -> YoloSet:
     settings = _settings(path)
-    root = path.parent
-    bases = [root / text.replace("\\", "/") for text in _texts(settings, "path", path)] + [root]
+    problems: list[Problem] = []
+    keys = {split: [key for key in settings if split_named(key) == split] for split in SPLITS}
+    if any(keys.values()):
+        keys["train"].append("default")  # CVAT's name for what is in no subset
+    texts = {
+        split: [t for key in keys[split] for t in _texts(settings, key, path)] for split in keys
+    }
+    bases = _bases(path, _texts(settings, "path", path), texts["train"], problems)
+    find = functools.cache(lambda text: locate(text, bases))
+
+    def source_of(text: str) -> Path | None:
+        if not is_image_name(name := base_name(text)):
+            return find(text)
+        folder = find(text.removesuffix(name))
+        return folder and folder / name
+
     splits: dict[str, list[Path]] = {}
-    for split in SPLITS:
-        written = [
-            w for key in settings if split_named(key) == split for w in _texts(settings, key, path)
-        ]
-        sources = [source for text in written if (source := locate(text, bases))]
-        if len(sources) < len(written):
-            message = f"{path} gives {first_few(written)} for {split}, which cannot be found."
+    for split, written in texts.items():
+        sources = list(filter(None, map(source_of, written)))
+        if absent := [text for text in written if not source_of(text)]:
+            message = f"{path} gives {first_few(absent)} for {split}, which cannot be found"
             if sources or split == "train":
-                raise UserError(f"{message} Write paths from {root}.")
-            log.warning(f"{message} The set is read without it.")  # Roboflow lists empty splits
+                raise UserError(f"{message}. Write paths from {path.parent}.")
+            # Roboflow lists empty splits.
+            problems.append(Problem(message, cure="The set is read without it."))
         elif sources and sources in splits.values():
-            log.warning(f"{path} repeats another split's images for {split}, which is left out.")
+            text = f"{path} repeats another split's images for {split}, which is left out"
+            problems.append(Problem(text))
         elif sources:
             splits[split] = sources
     if not splits:
-        splits = _splits_of_folders(root)
+        splits = _splits_of_folders(path.parent)
     if not splits:
         raise UserError(f"{path} names no images. Add a line such as: train: images/train")
-    return YoloSet(root, splits, _names(settings, path), "kpt_shape" in settings)
+    first = next(iter(splits.values()))[0]
+    root = next((base for base in bases if first.is_relative_to(base)), path.parent)
+    return YoloSet(root, splits, _names(settings, path), "kpt_shape" in settings, path, problems)
 
 
-def plain_yolo_set(folder: Path) -> YoloSet | None:
-    """The set in a folder with no config, as Label Studio, labelImg and Roboflow write it."""
-    splits = _splits_of_folders(folder)
+def _bases(
+    config: Path, stated: Sequence[str], training: Sequence[str], problems: list[Problem]
+) -> list[Path]:
+    """The folders from which the config's paths may start, likeliest first.
+
+    Its `path` was often written on another computer, or before the set was copied.
+    """
+    home = config.parent
+    if not stated:
+        return [home]
+    given = home / os.path.expanduser(stated[0].replace("\\", "/"))  # noqa: PTH111
+    exists = os.path.isdir(given)  # noqa: PTH112
+    if exists and not given.resolve().is_relative_to(home.resolve()):
+        inner = [text for text in training if not text.startswith(("/", ".."))]
+        if inner and all(os.path.exists(home / text) for text in inner):  # noqa: PTH110
+            if any(os.path.exists(given / text) for text in inner):  # noqa: PTH110
+                text = f"{config} has the path {stated[0]}, but the set beside the file is read"
+                problems.append(Problem(text, cure="To read the other, give its folder instead."))
+            return [home]
+    written = PureWindowsPath(stated[0])
+    parts = [part for part in written.parts if part not in ("..", written.anchor)]
+    # Its last folders may lie beside the config, or the config may lie inside them or next to them.
+    tails = [Path(*parts[start:]) for start in range(len(parts))]
+    places = [place / tail for place in (home, *home.resolve().parents[:2]) for tail in tails]
+    return [given] * exists + [home, *filter(os.path.isdir, places)]
+
+
+def plain_yolo_set(folder: Path, parts: Sequence[Path] = ()) -> YoloSet | None:
+    """The set in a folder with no config, as Label Studio, labelImg and Roboflow write it.
+
+    `parts` are subfolders that make one set together.
+    """
+    splits = {WHOLE: list(parts)} if parts else _splits_of_folders(folder)
     if not splits:
         return None
     labels = subfolder(folder, "labels") or folder
     for place in labels, folder, folder.resolve().parent:
-        if lists := files_in(place, ".names", ".labels", "classes.txt"):
-            return YoloSet(folder, splits, _read_names(lists[0]))
+        if why_unreadable(place):
+            continue
+        if names := names_in(place):
+            return YoloSet(folder, splits, names)
         if config := find_config(place):
             settings = _settings(config)
-            return YoloSet(folder, splits, _names(settings, config), "kpt_shape" in settings)
+            names = _names(settings, config)
+            return YoloSet(folder, splits, names, "kpt_shape" in settings, config)
     return YoloSet(folder, splits, {})
 
 
@@ -80,32 +147,51 @@ def _splits_of_folders(folder: Path) -> dict[str, list[Path]]:
     labels = subfolder(folder, "labels")
     if labels is not None:
         images = images or folder / "images"
-        parts = [part for part in subfolders(labels) if _label_stems(part)]
-        has_labels = bool(parts or _label_stems(labels))
+        parts = [part for part in filter(may_hold_data, subfolders(labels)) if _has_text(part)]
+        has_labels = _has_text(labels)
     else:
         images = images or folder
-        parts = [part for part in subfolders(images) if images != folder and _is_labelled(part)]
+        children = subfolders(images) if images != folder and not why_unreadable(images) else []
+        parts = [part for part in children if _is_labelled(part)]
+        if not (parts or _is_labelled(images)):
+            images = folder  # the labels may lie above an images folder
         has_labels = bool(parts or _is_labelled(images))
     if not has_labels:
         return {}
-    lists = {
-        split: [path] for path in files_in(folder, ".txt") if (split := split_named(path.stem))
-    }
     splits: dict[str, list[Path]] = {}
     if any(split_of(part.name) != WHOLE for part in parts):
         for part in parts:
             split = split_of(part.name)
             splits.setdefault("train" if split == WHOLE else split, []).append(images / part.name)
-    return splits or lists or {WHOLE: [images]}
+    return splits or _lists(folder) or {WHOLE: [images]}
 
 
-def _label_stems(folder: Path) -> set[str]:
-    return {path.stem for path in files_in(folder, ".txt") if is_label_name(path.name)}
+def _lists(folder: Path) -> dict[str, list[Path]]:
+    """Names such as train2017.txt count where there is no train.txt."""
+    stems = set(map(stem_of, image_names(folder)))
+    exact: dict[str, list[Path]] = {}
+    loose: dict[str, list[Path]] = {}
+    for path in files_in(folder, ".txt"):
+        if path.stem in stems or (split := split_of(path.stem)) not in SPLITS:
+            continue
+        if split_named(path.stem) and not starts_as_yolo(path):
+            exact.setdefault(split, []).append(path)
+        elif lists_images(path):
+            loose.setdefault(split, []).append(path)
+    return loose | exact
+
+
+def _has_text(labels: Path) -> bool:
+    return any(is_label_file(labels, name) for name in files_under(labels, []))
 
 
 def _is_labelled(folder: Path) -> bool:
-    stems = _label_stems(folder)
-    return bool(stems) and not stems.isdisjoint(map(stem_of, image_names(folder)))
+    """Whether label files lie beside their images, or came without them."""
+    if why_unreadable(folder):  # `unread_files` stops at it or names it
+        return False
+    texts = [path for path in files_in(folder, ".txt") if is_label_file(folder, path.name)]
+    stems = set(map(stem_of, image_names(folder)))
+    return any(path.stem in stems for path in texts) or any(map(starts_as_yolo, texts[:10]))
 
 
 def _settings(path: Path) -> dict[str, Any]:
@@ -144,7 +230,7 @@ def _names(settings: dict[str, Any], path: Path) -> dict[int, str]:
         file = locate(stated, [path.parent])
         if file is None or not file.is_file():
             raise UserError(f"{path} takes its class names from {stated}, which does not exist.")
-        names = _read_names(file)
+        names = read_names(file)
     else:
         pairs = stated.items() if isinstance(stated, dict) else enumerate(stated)
         texts = {plain_number(str(key).strip()): name for key, name in pairs}
@@ -155,7 +241,3 @@ def _names(settings: dict[str, Any], path: Path) -> dict[int, str]:
     if names and isinstance(count, str) and plain_number(count.strip()) != str(len(names)):
         raise UserError(f"{path} speaks of {count} classes, but {len(names)} are named.")
     return names
-
-
-def _read_names(path: Path) -> dict[int, str]:
-    return dict(enumerate(tidy_name(line) for _, line in read_lines(path, MAX_SMALL_FILE_BYTES)))

@@ -7,23 +7,58 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from keras_advrobust.detection.data.folders import files_in, subfolder, subfolders
+from keras_advrobust.detection.data.folders import (
+    files_in,
+    image_names,
+    subfolder,
+    subfolders,
+    why_unreadable,
+)
+from keras_advrobust.detection.data.label_files import starts_as_yolo
+from keras_advrobust.detection.data.problems import Problem
+from keras_advrobust.detection.data.raw_labels import tidy_name
+from keras_advrobust.reading.limits import MAX_SMALL_FILE_BYTES
 from keras_advrobust.reading.path_finder import folded
 from keras_advrobust.reading.split_names import WHOLE, split_named, split_of
+from keras_advrobust.reading.text_files import read_lines
 
-_OTHER_TEXT = re.compile(r"\.|(readme|licen[cs]e|_?classes|_?labels)\.", re.IGNORECASE)
+_OTHER_TEXT = re.compile(r"(readme|licen[cs]e|notes|.*classes|_?labels)\.", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class YoloSet:
     root: Path
-    splits: dict[str, list[Path]]  # image folders, which may be absent, and lists of images
+    splits: dict[str, list[Path]]  # image folders, which may be absent, images, and lists of them
     names: dict[int, str]  # empty if the set has none
     has_keypoints: bool = False
+    config: Path | None = None  # the file that gives the names, if it is more than a list of them
+    problems: Sequence[Problem] = ()
 
 
-def is_label_name(name: str) -> bool:
-    return name.lower().endswith(".txt") and not (_OTHER_TEXT.match(name) or split_named(name[:-4]))
+def is_label_file(folder: Path, name: str) -> bool:
+    """A photo may be called train.jpg or classes.jpg, so such a name alone decides nothing."""
+    if not name.lower().endswith(".txt"):
+        return False
+    base = name.rpartition("/")[2]
+    return not (_OTHER_TEXT.match(base) or split_named(base[:-4])) or starts_as_yolo(folder / name)
+
+
+def names_in(folder: Path) -> dict[int, str]:
+    """The classes that a list in `folder` names, if there is one."""
+    lists = files_in(folder, ".names", ".labels", "classes.txt")
+    lists += [path for path in files_in(folder, "labels.txt") if path.name.lower() == "labels.txt"]
+    return next(filter(None, (read_names(p) for p in lists if not starts_as_yolo(p))), {})
+
+
+def read_names(path: Path) -> dict[int, str]:
+    return dict(enumerate(tidy_name(line) for _, line in read_lines(path, MAX_SMALL_FILE_BYTES)))
+
+
+def images_of(folder: Path) -> Path:
+    """A split's folder may hold its images, or `images` and `labels`."""
+    if subfolder(folder, "labels") is None or image_names(folder):
+        return folder
+    return subfolder(folder, "images") or subfolder(folder, "JPEGImages") or folder / "images"
 
 
 def labels_of(images: Path) -> Path:
@@ -31,7 +66,7 @@ def labels_of(images: Path) -> Path:
     for place in images, *images.parents:
         if place.name.lower() in ("images", "jpegimages"):
             twin = (subfolder(place.parent, "labels") or place) / images.relative_to(place)
-            if twin.is_dir():
+            if os.path.isdir(twin):  # noqa: PTH112
                 return twin
     return images
 
@@ -45,7 +80,16 @@ def locate(written: str, bases: Sequence[Path]) -> Path | None:
         if _exists(path := base / written.replace("\\", "/")):
             return path
     parts = [part for part in PureWindowsPath(written).parts if part != ".."]
-    named = [index for index, part in enumerate(parts) if split_of(part) != WHOLE]
+    # Further up, such a word is a user's or a project's name.
+    named = [
+        index
+        for index, part in enumerate(parts)
+        if split_of(part) != WHOLE
+        and (
+            index >= len(parts) - 2
+            or "images" in map(str.lower, parts[max(index - 1, 0) : index + 2])
+        )
+    ]
     for start in range(named[-1] + 1 if named else len(parts)):
         for base in bases:
             if (found := _descend(base, parts[start:])) and _exists(found):
@@ -55,10 +99,8 @@ def locate(written: str, bases: Sequence[Path]) -> Path | None:
 
 def _exists(path: Path) -> bool:
     """An export without its images still has their labels."""
-    try:
-        return path.exists() or labels_of(path).exists()
-    except OSError:  # a name that is too long
-        return False
+    # Unlike Path.exists, this is False for a name that is too long.
+    return os.path.exists(path) or os.path.exists(labels_of(path))  # noqa: PTH110
 
 
 def _descend(folder: Path, parts: Sequence[str]) -> Path | None:
@@ -69,7 +111,8 @@ def _descend(folder: Path, parts: Sequence[str]) -> Path | None:
 
 
 def _child(folder: Path, name: str) -> Path:
-    if os.path.lexists(folder / name):  # without listing what may be thousands of siblings
+    # The first test spares the listing of what may be thousands of siblings.
+    if os.path.lexists(folder / name) or why_unreadable(folder):
         return folder / name
     children = subfolders(folder) + files_in(folder, ".txt", ".names", ".labels")
     return next((child for child in children if folded(child.name) == folded(name)), folder / name)

@@ -84,10 +84,30 @@ def test_classes_that_differ_in_case_stay_apart_and_are_told(save):
     assert "only in letter case" in dataset.problems[0].text
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_retinanets_table_needs_no_header(delimiter, tmp_path):
+    text = "".join(
+        delimiter.join(map(str, [name, *corners, label])) + "\n"
+        for name, label, *corners in table_rows(SCENES)[1:]
+    )
+    for split in "train", "valid":
+        write_images(tmp_path / split, SCENES)
+        (tmp_path / split / "_annotations.csv").write_text(text, "utf-8")
+    for dataset in open_for_training(tmp_path):
+        assert_holds(dataset, SCENES)
+
+
+def test_makesenses_table_has_a_corner_and_a_size(save):
+    header = "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name\n"
+    dataset = open_for_evaluation(save(f"{header}ant,1,2,10,20,image 0.jpg"))
+    assert dataset.images[0].boxes.tolist() == [[2, 1, 22, 11]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("image 0.jpg,a,1,1,9,9", "no header"),
+        ("image 0.jpg,1,2,3,9,9", "no header"),  # the class could be first or last
         (HEADER, "lists no images"),
         (f"{HEADER}image 0.jpg,,1,1,9,9", "line 2: the class is missing"),
         (f"{HEADER}\nimage 0.jpg,a,1,#N/A,9,9", "line 3: '#N/A' is not a number"),

@@ -74,11 +74,8 @@ def test_crowd_empty_and_overrunning_boxes_are_counted(tmp_path):
     ("edit", "message"),
     [
         (lambda d: d["annotations"][0].update(category_id=99), "category 99"),
-        (lambda d: d["annotations"][0].update(image_id=5), "image 5"),
-        (
-            lambda d: d["annotations"][0].pop("bbox"),
-            r"missing required field `bbox` - at `annotations\[0\]",
-        ),
+        (lambda d: [a.update(image_id=5) for a in d["annotations"]], "unlisted images: image 5"),
+        (lambda d: [a.pop("bbox") for a in d["annotations"]], "133 of the 133 .* lack a box"),
         (lambda d: d["annotations"][0].update(bbox=[1, 2, float("nan"), 4]), "not valid JSON.*NaN"),
         (lambda d: [a.update(bbox=[0.1, 0.1, 0.5, 0.5]) for a in d["annotations"]], "in pixels"),
         (lambda d: d["images"][3].update(file_name="gone.jpg"), r"gone\.jpg. Each is missing"),
@@ -187,6 +184,85 @@ def test_cvat_subsets_polygons_rotations_and_other_shapes(tmp_path):
     assert train.classes == {1: "ant", 2: "unused"}
     assert str(train.problems[0]).endswith("left out 1 <points> shapes: a.jpg.")
     assert open_for_evaluation(tmp_path).images[0].size == scenes[1][2:4]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"bbox": []},
+        {"bbox": None},
+        {"bbox": [1, 2, None, 4]},
+        {"bbox": [1, 2, 3]},
+        {"category_id": None},
+        {"image_id": 5},
+    ],
+)
+def test_one_bad_coco_annotation_is_left_out_and_named(fault, tmp_path):
+    scenes = make_scenes(counts=[1, 1])
+    dataset = open_for_evaluation(
+        write_coco(tmp_path, scenes, lambda d: d["annotations"][1].update(fault))
+    )
+    assert_holds(dataset, [scenes[0], (*scenes[1][:4], [])])
+    (problem,) = dataset.problems
+    assert problem.items == ["image 5" if "image_id" in fault else "image 1.jpg"]
+
+
+def test_one_bad_voc_object_is_left_out_and_named(tmp_path):
+    scenes = make_scenes(counts=[1, 1])
+    path = write_voc(tmp_path, scenes) / "Annotations/image 1.xml"
+    path.write_text(path.read_text().replace("<object>", "<object><name>a</name></object><object>"))
+    (tmp_path / "Annotations/settings.xml").write_text("<settings/>")
+    dataset = open_for_evaluation(tmp_path)
+    assert_holds(dataset, scenes)
+    assert [Path(each.items[0]).name for each in dataset.problems] == [path.name, "settings.xml"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "box"),
+    [
+        ({"attributes": {"rotation": 90.0}}, [10, 15, 30, 25]),
+        ({"attributes": {"rotation": "left"}}, [15, 10, 25, 30]),
+        ({"attributes": {"rotation": 90}, "segmentation": {"counts": [1]}}, [15, 10, 25, 30]),
+        ({"bbox": [], "segmentation": [[5, 9, 20, 4, 12, 30]]}, [4, 5, 30, 20]),
+    ],
+)
+def test_coco_rotations_and_polygons_give_the_upright_box(fields, box, tmp_path):
+    scenes = [(*make_scenes()[0][:4], [(0, [15, 10, 25, 30])])]
+    path = write_coco(tmp_path, scenes, lambda d: d["annotations"][0].update(fields))
+    np.testing.assert_allclose(open_for_evaluation(path).images[0].boxes, [box], atol=1e-5)
+
+
+def test_cvats_rotation_in_voc_gives_the_upright_box(tmp_path):
+    write_voc(tmp_path, [(*make_scenes()[0][:4], [(0, [15, 10, 25, 30])])])
+    path = tmp_path / "Annotations/image 0.xml"
+    turn = "<attribute><name>rotation</name><value>90.0</value></attribute>"
+    path.write_text(
+        path.read_text().replace("</bndbox>", f"</bndbox><attributes>{turn}</attributes>")
+    )
+    boxes = open_for_evaluation(tmp_path).images[0].boxes
+    np.testing.assert_allclose(boxes, [[10, 15, 30, 25]], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("path", "unread"),
+    [
+        ("bccd", {"test.csv"}),
+        ("blood_pbc", set()),
+        ("cards", set()),
+        ("coco_val2017", set()),
+        ("coco_yolo", set()),
+        ("kangaroo", set()),
+        ("roboflow_chess", {"original_test_annotations.coco.json"}),
+        ("voc2012_100", {"detections", "exports"}),
+    ],
+)
+def test_only_label_files_are_named_as_unread_in_real_sets(shared, path, unread):
+    from keras_advrobust.detection.data.layouts import find_layout
+
+    root = shared / "data/detection" / path
+    problems = find_layout(root).problems
+    assert {Path(item).relative_to(root).parts[0] for p in problems for item in p.items} == unread
+    assert len(problems) == bool(unread)
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,28 @@ LAYOUTS = {
             **lists("D:\\a\\Images\\{}\\"),
         },
     ),
+    "split folders": (
+        "{}/images",
+        "{}/labels",
+        {"data.yaml": f"path: .\ntrain: train\nval: val\n{NAMES_LINE}"},
+    ),
+    "images in the config": (
+        *NESTED,
+        {
+            "data.yaml": NAMES_LINE
+            + "".join(f"{s}: {[f'images/{s}/{i[0]}' for i in SCENES[s]]}\n" for s in SCENES)
+        },
+    ),
+    "foreign path to the images": (
+        *NESTED,
+        {"data.yaml": f"path: C:\\Users\\a\\set\\images\ntrain: train\nval: val\n{NAMES_LINE}"},
+    ),
+    "foreign path to a subfolder": (
+        "pets/images/{}",
+        "pets/labels/{}",
+        {"data.yaml": f"path: /nowhere/pets\ntrain: images/train\nval: images/val\n{NAMES_LINE}"},
+    ),
+    "labels in subfolders": ("images/{}/a", "labels/{}/a", {"classes.txt": None}),
     "no config": (*NESTED, {"classes.txt": None}),
 }
 
@@ -122,6 +144,91 @@ def test_files_saved_in_any_way_give_the_same_set(top, newline, case, folder, ma
             text = path.read_text().replace(".", mark).replace(" ", " \t")
             path.write_text(f"\ufeff{text}\n\n", "utf-8", newline=newline)
         assert_both_splits(root)
+
+
+def test_a_copied_set_is_read_and_not_the_original_that_its_path_names(tmp_path):
+    text = f"path: {tmp_path / 'a'}\ntrain: images/train\nval: images/val\n{NAMES_LINE}"
+    for name in "ab":
+        write_set(tmp_path / name, *NESTED, {"data.yaml": text})
+    dataset = open_for_evaluation(tmp_path / "b")
+    assert Path(dataset.images[0].name).is_relative_to(tmp_path / "b")
+    assert "the set beside the file is read" in dataset.problems[0].text
+
+
+def test_a_foreign_path_may_have_a_splits_name_further_up(tmp_path):
+    write_yolo(tmp_path, SCENES["train"])
+    (tmp_path / "data.yaml").write_text(f"train: /home/dev/pets/images\n{NAMES_LINE}")
+    assert_holds(open_for_evaluation(tmp_path), SCENES["train"])
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_split_with_nothing_to_score_counts_as_absent(split, tmp_path):
+    write_yolo(tmp_path / "train", SCENES["train"])
+    write_images(tmp_path / split / "images", SCENES["val"] if split == "test" else [])
+    (tmp_path / split / "labels").mkdir()
+    (tmp_path / "data.yaml").write_text(
+        f"train: train/images\n{split}: {split}/images\n{NAMES_LINE}"
+    )
+    dataset = open_for_evaluation(tmp_path)
+    assert_holds(dataset, SCENES["train"])
+    assert f"The {split} split has no labels" in dataset.problems[0].text
+
+
+def test_each_folders_own_list_names_its_classes(tmp_path):
+    write_set(tmp_path, *NESTED, {"labels/train/classes.txt": None})
+    for folder in "val", "extra":
+        scenes = [(f"{folder}.jpg", *SCENES["val"][1][1:])]
+        write_images(tmp_path / "images" / folder, scenes)
+        write_yolo_labels(tmp_path / "labels" / folder, scenes)
+        (tmp_path / "labels" / folder / "classes.txt").write_text("wasp\nant\nbee")
+    training, validation = (open_for_evaluation(tmp_path, split) for split in SCENES)
+    assert training.class_counts() == {"wasp": 1, "ant": 3, "bee": 2, "café moth": 2}
+    assert validation.class_counts() == {"wasp": 3, "ant": 1, "bee": 1}
+
+
+@pytest.mark.parametrize("extra", ["0.91", "3", "0.91 1"])
+def test_a_confidence_or_track_id_is_ignored_with_a_remark(extra, tmp_path):
+    for path in write_yolo(tmp_path, SCENES["train"]).glob("labels/*"):
+        path.write_text(path.read_text().replace("\n", f" {extra}\n"))
+    dataset = open_for_evaluation(tmp_path)
+    assert_holds(dataset, SCENES["train"])
+    assert "confidence or track id" in dataset.problems[0].text
+
+
+@pytest.mark.parametrize("has_images", [True, False])
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda stem: stem.replace(" ", "%20"),
+        lambda stem: f"0f3a9ca1__{stem}",
+        lambda stem: f"0f3a9ca1-{stem.replace(' ', '_')}",
+        lambda stem: f"{stem}.jpg",
+    ],
+)
+def test_label_files_that_a_tool_renamed_find_their_images(rename, has_images, tmp_path):
+    data = write_yolo(tmp_path / "export", SCENES["train"])
+    for path in list(data.glob("labels/*")):
+        path.rename(path.with_name(f"{rename(path.stem)}.txt"))
+    images = None if has_images else (data / "images").rename(tmp_path / "photos")
+    assert_holds(open_for_evaluation(data, images=images), SCENES["train"])
+
+
+@pytest.mark.parametrize("labels", ["labels", "images", ""])
+def test_a_photo_may_be_named_like_a_split_or_a_list_of_classes(labels, tmp_path):
+    names = "train.jpg", "val.jpg", "test.jpg", "license.jpg"
+    scenes = [(name, *scene[1:]) for name, scene in zip(names, make_scenes(), strict=True)]
+    write_images(tmp_path / ("images" if labels else ""), scenes)
+    write_yolo_labels(tmp_path / labels, scenes)
+    write_names(tmp_path / "classes.txt")
+    assert_holds(open_for_evaluation(tmp_path), scenes)
+
+
+def test_label_files_alone_take_their_images_from_another_folder(tmp_path):
+    write_yolo_labels(tmp_path / "export", SCENES["train"])
+    write_names(tmp_path / "export/labels.txt")
+    write_images(tmp_path / "photos", SCENES["train"])
+    dataset = open_for_evaluation(tmp_path / "export", images=tmp_path / "photos")
+    assert_holds(dataset, SCENES["train"])
 
 
 def test_yaml_is_only_text(tmp_path):
