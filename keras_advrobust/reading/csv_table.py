@@ -23,7 +23,7 @@ class CsvTable:
     delimiter: str
     header: list[str]
     columns: dict[str, int]  # the positions of the known ones
-    has_header: bool = True
+    first_row: list[str] | None = None  # of a table with no header, under any title
 
     @classmethod
     def find(
@@ -46,16 +46,19 @@ class CsvTable:
         return None
 
     @classmethod
-    def without_header(cls, path: Path, delimiter: str, names: Sequence[str]) -> Self:
+    def without_header(
+        cls, path: Path, delimiter: str, names: Sequence[str], first_row: list[str]
+    ) -> Self:
         """A table whose columns are known by their order."""
-        return cls(path, delimiter, list(names), {name: n for n, name in enumerate(names)}, False)
+        return cls(path, delimiter, list(names), {n: i for i, n in enumerate(names)}, first_row)
 
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """The line number and the known columns of each row under the header."""
+        """The line number and the known columns of each row from the table's start."""
         width = len(self.header)
-        lines = self._lines()
-        if self.has_header:
-            lines = itertools.dropwhile(lambda line: line[1] != self.header, lines)
+        start = self.first_row or self.header
+        # By its first cell, since a quoted one further on may span lines.
+        size = 1 if self.first_row else None
+        lines = itertools.dropwhile(lambda line: line[1][:size] != start[:size], self._lines())
         for number, cells in lines:
             is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
             if not any(cells) or cells == self.header or is_comment:

@@ -53,7 +53,7 @@ def is_box_table(path: Path) -> bool:
 
 def is_bare_table(path: Path) -> bool:
     """Whether its rows have an image and four numbers, with no header above them."""
-    return _delimiter_of_box_rows(path) is not None
+    return _bare_rows(path) is not None
 
 
 def table_splits(path: Path, image_folder: Path | None) -> Splits:
@@ -71,7 +71,7 @@ def table_splits(path: Path, image_folder: Path | None) -> Splits:
         splits = {table.split(line, row["split"]) for line, row in table.rows()}
     else:
         splits = {split_of(path.name)}
-    form = "CSV" if table.has_header else "CSV without a header (file, x1, y1, x2, y2, class)"
+    form = "CSV without a header (file, x1, y1, x2, y2, class)" if table.first_row else "CSV"
     is_empty = not any(table.rows())
     return {
         split: SplitLabels(
@@ -92,31 +92,30 @@ def _under_header(path: Path, *others: str) -> CsvTable | None:
     return next(filter(None, tables), None)
 
 
-def _delimiter_of_box_rows(path: Path) -> str | None:
-    """None under a header, since a CT index may have columns of numbers too."""
-    rows = collections.defaultdict(list)
+def _bare_rows(path: Path) -> tuple[str, list[list[str]]] | None:
+    """The delimiter and the first rows. None under a header: a CT index may have numbers too."""
+    tables = collections.defaultdict(list)
     for delimiter, cells in top_rows(path):
-        if len(cells) > 4 and any(cells):
-            rows[delimiter].append(cells)
-    for delimiter, table in rows.items():
-        has_numbers = any(sum(map(_is_number, cells)) >= 4 for cells in table)
-        if has_numbers and any(map(is_image_name, table[0])):
-            return delimiter
+        if len(cells) > 4 and (sum(map(bool, cells)) > 2 or is_image_name(cells[0])):
+            tables[delimiter].append(cells)
+    for delimiter, rows in tables.items():
+        has_numbers = any(sum(map(_is_number, cells)) >= 4 for cells in rows)
+        if has_numbers and any(map(is_image_name, rows[0])):
+            return delimiter, rows
     return None
 
 
 def _in_retinanet_order(path: Path) -> CsvTable | None:
     """The one order that goes without a header, unless the class might as well come first."""
-    delimiter = _delimiter_of_box_rows(path)
-    rows = [cells for each, cells in top_rows(path) if each == delimiter and any(cells[1:])]
-    if delimiter is None or not is_image_name(rows[0][0]):
+    if (found := _bare_rows(path)) is None:
         return None
-
-    def fits(start: int) -> bool:
-        return 2 * sum(_are_corners(row[start : start + 4]) for row in rows) > len(rows)
-
-    is_plain = fits(1) and not fits(2) and not any(rows[0][len(_RETINANET) :])
-    return CsvTable.without_header(path, delimiter, _RETINANET) if is_plain else None
+    delimiter, rows = found
+    boxes = [row for row in rows if all(map(_is_number, row[1:5]))]
+    class_last, class_first = (sum(_are_corners(row[n : n + 4]) for row in boxes) for n in (1, 2))
+    is_plain = class_last > class_first and class_last >= 0.9 * len(boxes)
+    if not is_plain or not is_image_name(rows[0][0]) or any(rows[0][len(_RETINANET) :]):
+        return None
+    return CsvTable.without_header(path, delimiter, _RETINANET, rows[0])
 
 
 def _are_corners(cells: list[str]) -> bool:

@@ -19,6 +19,7 @@ from keras_advrobust.reading.images import IMAGE_SUFFIXES, is_image_name
 from keras_advrobust.reading.split_names import WHOLE, split_named, split_of
 
 _GLANCE_BYTES = 1 << 16
+_BLANKS = BOM_UTF8 + b" \t\r\n"
 _SUFFIXES = (".json", ".jsonl", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".data")
 _NUMBER = r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?"
 _YOLO_LINE = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER}){{4,}}")
@@ -43,9 +44,8 @@ def glance(path: Path) -> str:
 
 
 def is_blank(path: Path) -> bool:
-    return path.stat().st_size < _GLANCE_BYTES and not path.read_bytes().strip(
-        BOM_UTF8 + b" \t\r\n"
-    )
+    size = path.stat().st_size
+    return not size or (size < _GLANCE_BYTES and not path.read_bytes().strip(_BLANKS))
 
 
 def starts_as_yolo(path: Path) -> bool:
@@ -78,11 +78,11 @@ def unread_files(folder: Path, splits: Splits) -> tuple[list[str], list[Problem]
         return (decides or has_labels) and may_hold_data(place) and place.parent.resolve() in homes
 
     notes: list[str] = []
-    unread = []
+    unread, kinds = [], (_holds_boxes, _is_list, _is_failed_export)
     for place, names in visible_files(folder, notes, is_needed):
         known = read[os.path.realpath(place)]
         others = (place / name for name in names if not (name in known or is_image_name(name)))
-        unread += [str(path) for path in others if _holds_boxes(path) or _is_list(path)]
+        unread += [str(path) for path in others if any(is_such(path) for is_such in kinds)]
         known.update(names)  # a link may lead here again
     return unread, as_problems(notes)
 
@@ -99,6 +99,10 @@ def _by_folder(files: Iterable[Path | str]) -> dict[str, set[str]]:
     for folder, name in map(os.path.split, map(str, files)):
         names[real(folder)].add(name)
     return names
+
+
+def _is_failed_export(path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".xml", ".csv", ".tsv") and is_blank(path)
 
 
 def _is_list(path: Path) -> bool:

@@ -88,6 +88,7 @@ def find_layout(data: AnyPath | str, images: AnyPath | None = None) -> Layout:
         return _layout(splits, [shard for shard in shards if shard not in read], [])
     if archives.is_archive(path):
         path = _unpacked(path)
+    folder: Path | None
     if path.is_dir():
         splits, folder = _in_folder(path, images), path
     else:

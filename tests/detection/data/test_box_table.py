@@ -84,9 +84,9 @@ def test_classes_that_differ_in_case_stay_apart_and_are_told(save):
     assert "only in letter case" in dataset.problems[0].text
 
 
-@pytest.mark.parametrize("delimiter", ",;\t")
-def test_retinanets_table_needs_no_header(delimiter, tmp_path):
-    text = "".join(
+@pytest.mark.parametrize(("delimiter", "top"), [(",", ""), (";", "sep=;\n"), (",", "Boxes,,,,,\n")])
+def test_retinanets_table_needs_no_header(delimiter, top, tmp_path):
+    text = top + "".join(
         delimiter.join(map(str, [name, *corners, label])) + "\n"
         for name, label, *corners in table_rows(SCENES)[1:]
     )

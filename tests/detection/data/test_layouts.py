@@ -62,6 +62,7 @@ def test_label_files_of_any_format_name_and_depth_are_named_once(write, tmp_path
         "a/kitti.txt": "Car 0.0 0 -1.5 587.0 173.3 614.1 200.1",
         "a/b/table.tsv": "file\tx1\ty1\tx2\ty2\n",
         "test.txt": "image 5",
+        "a/failed.csv": "",
     }
     others = {
         "README.txt": "6 images, with bounding boxes, in 3 classes.",

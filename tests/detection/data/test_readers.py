@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_advrobust.detection.data.inspection import Inspection
+from keras_advrobust.detection.data.layouts import find_splits
 from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.errors import UserError
 from tests.detection.data import writers
@@ -257,10 +258,9 @@ def test_cvats_rotation_in_voc_gives_the_upright_box(tmp_path):
     ],
 )
 def test_only_label_files_are_named_as_unread_in_real_sets(shared, path, unread):
-    from keras_advrobust.detection.data.layouts import find_layout
-
     root = shared / "data/detection" / path
-    problems = find_layout(root).problems
+    found = next(iter(find_splits(root).values()))().problems
+    problems = [problem for problem in found if not problem.text.startswith(str(root))]
     assert {Path(item).relative_to(root).parts[0] for p in problems for item in p.items} == unread
     assert len(problems) == bool(unread)
 
