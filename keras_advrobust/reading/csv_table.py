@@ -23,6 +23,7 @@ class CsvTable:
     delimiter: str
     header: list[str]
     columns: dict[str, int]  # the positions of the known ones
+    first_row: list[str] | None = None  # of a table with no header, under any title
 
     @classmethod
     def find(
@@ -32,26 +33,32 @@ class CsvTable:
 
         `headings` has the spellings of each known column, best first, as `simplified` gives them.
         """
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            top = file.read(1 << 16).split("\n")[:_LINES_TO_SEARCH]
-        for line, delimiter in itertools.product(top, _DELIMITERS):
-            with contextlib.suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                found = [simplified(cell) for cell in cells]
-                columns = {
-                    name: found.index(spelling)
-                    for name, spellings in headings.items()
-                    for spelling in reversed(spellings)
-                    if spelling in found
-                }
-                if columns.keys() >= set(required):
-                    return cls(path, delimiter, [cell.strip() for cell in cells], columns)
+        for delimiter, cells in top_rows(path):
+            found = [simplified(cell) for cell in cells]
+            columns = {
+                name: found.index(spelling)
+                for name, spellings in headings.items()
+                for spelling in reversed(spellings)
+                if spelling in found
+            }
+            if columns.keys() >= set(required):
+                return cls(path, delimiter, cells, columns)
         return None
 
+    @classmethod
+    def without_header(
+        cls, path: Path, delimiter: str, names: Sequence[str], first_row: list[str]
+    ) -> Self:
+        """A table whose columns are known by their order."""
+        return cls(path, delimiter, list(names), {n: i for i, n in enumerate(names)}, first_row)
+
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """The line number and the known columns of each row under the header."""
+        """The line number and the known columns of each row from the table's start."""
         width = len(self.header)
-        lines = itertools.dropwhile(lambda line: line[1] != self.header, self._lines())
+        start = self.first_row or self.header
+        # By its first cell, since a quoted one further on may span lines.
+        size = 1 if self.first_row else None
+        lines = itertools.dropwhile(lambda line: line[1][:size] != start[:size], self._lines())
         for number, cells in lines:
             is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
             if not any(cells) or cells == self.header or is_comment:
@@ -88,6 +95,16 @@ class CsvTable:
                     number += len(span)
             except csv.Error as error:
                 raise self.error(number, f"{error}. Check the quotes") from error
+
+
+def top_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each of the first lines, as each delimiter would divide it."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        top = file.read(1 << 16).split("\n")[:_LINES_TO_SEARCH]
+    for line, delimiter in itertools.product(top, _DELIMITERS):
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            yield delimiter, [cell.strip() for cell in cells]
 
 
 def no_header(path: Path, example: str) -> UserError:
