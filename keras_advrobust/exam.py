@@ -104,6 +104,10 @@ class Exam(Protocol):
     def class_names(self) -> Sequence[str]:
         """The classes that are scored."""
 
+    @property
+    def problems(self) -> Sequence[str]:
+        """What reading the data left out or assumed, and any leak from the model's own data."""
+
     def subset(self, indices: Sequence[int]) -> "Exam":
         """The images at the ascending `indices`."""
 

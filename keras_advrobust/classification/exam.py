@@ -46,6 +46,7 @@ class ClassificationExam:
     classifier: Classifier
     saliency: Callable[[np.ndarray, np.ndarray], tf.Tensor]
     slices: SliceSet
+    problems: Sequence[str] = ()
     # An attack holds its graphs, so cells and subsets share these.
     _attacks: dict[tuple, Attack] = dataclasses.field(default_factory=dict)
 

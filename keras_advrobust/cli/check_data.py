@@ -1,5 +1,6 @@
 """Reads every label and image of a data set, and prints what training would use."""
 
+import contextlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,12 +11,18 @@ from absl import flags
 from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.tables import print_table
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.files import atomic_path, write_json
+from keras_advrobust.files import write_json
+from keras_advrobust.reading.output_folder import (
+    JPEG_QUALITY,
+    OutputFolder,
+    is_encoded_as_our_pictures,
+)
 from keras_advrobust.settings import height_and_width
 from keras_advrobust.terminal import log
 
 USES_GPU = False
 _DEFAULT_CONFIG = "finetune.gin"
+_SUMMARY, _SAMPLES = "summary.json", "samples"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -36,11 +43,26 @@ def run(values: flags.FlagValues) -> None:
 
     if values.output and values.output.resolve().is_relative_to(values.data.resolve()):
         raise UserError("--output must lie outside the data, or its samples would join the set.")
-    task = values.task or ("detection" if layouts.has_labels(values.data) else "classification")
-    if task == "detection":
-        _check_detection(values)
-    else:
-        _check_classification(values, layouts.LABEL_FORMATS)
+    if values.output:
+        common_flags.require_output_folder(values)
+    with (
+        _output(values).claim([_SUMMARY], [_SAMPLES]) if values.output else contextlib.nullcontext()
+    ):
+        task = values.task or ("detection" if layouts.has_labels(values.data) else "classification")
+        if task == "detection":
+            _check_detection(values)
+        else:
+            _check_classification(values, layouts.LABEL_FORMATS)
+
+
+def _output(values: flags.FlagValues) -> OutputFolder:
+    def is_summary(path: Path) -> bool:
+        return {"images", "classes", "splits", "problems"} <= set(json.loads(path.read_bytes()))
+
+    def is_sample(path: Path) -> bool:
+        return is_encoded_as_our_pictures(path) and is_summary(values.output / _SUMMARY)
+
+    return OutputFolder(values.output, {_SUMMARY: is_summary, _SAMPLES: is_sample})
 
 
 def _check_detection(values: flags.FlagValues) -> None:
@@ -135,8 +157,11 @@ def _show(
         print_table(["Class", *parts], rows)
         print(*summary["problems"] or ["No problems found."], sep="\n")
     if values.output:
-        write_json(values.output / "summary.json", summary)
+        output = _output(values)
+        output.remove(_SAMPLES, _SUMMARY)
+        with output.writing(_SUMMARY) as draft:
+            write_json(draft, summary)
         for name, picture in samples:
-            with atomic_path(values.output / "samples" / f"{name}.jpg") as draft:
-                picture.save(draft, quality=92)
+            with output.writing(f"{_SAMPLES}/{name}.jpg") as draft:
+                picture.save(draft, quality=JPEG_QUALITY)
         log.info(f"The samples are in {values.output / 'samples'}.")

@@ -22,7 +22,7 @@ from keras_advrobust.detection.transfer import shared_classes
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.exam import Cell, Conventions, ExamData
-from keras_advrobust.input_keys import warn_if_validated_on
+from keras_advrobust.input_keys import validation_overlap
 from keras_advrobust.interfaces import Metrics, Prediction, Signature
 from keras_advrobust.prediction.streams import answer_of, named_records
 from keras_advrobust.prediction.video import is_video
@@ -152,7 +152,8 @@ class Detector:
 
     def open_exam(self, data: ExamData) -> DetectionExam:
         whole = open_for_evaluation(data.path, data.split, data.images, data.trained_on)
-        warn_if_validated_on({image.key for image in whole.images}, data.validated_on, data.path)
+        overlap = validation_overlap([x.keys for x in whole.images], data.validated_on, data.path)
+        whole = whole.with_remarks(overlap)
         dataset, channels = shared_classes(whole, self.classes)
         scorer = Scorer(self._scoring_inference(dataset).restricted_to(channels))
         return DetectionExam(scorer, dataset, self.score_threshold)

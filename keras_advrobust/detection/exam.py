@@ -43,6 +43,10 @@ class DetectionExam:
         """That of the whole set, also in a subset."""
         return self.scorer.inference.max_detections
 
+    @property
+    def problems(self) -> list[str]:
+        return [str(problem) for problem in self.dataset.problems]
+
     def subset(self, indices: Sequence[int]) -> "DetectionExam":
         return dataclasses.replace(self, dataset=self.dataset.subset(indices, self.dataset.origin))
 

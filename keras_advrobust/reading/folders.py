@@ -74,7 +74,10 @@ def visible_files(
 def own_output(folder: Path) -> set[str]:
     """The names of what our commands wrote directly in `folder`."""
     path = folder / OUTPUT_LIST
-    return set(path.read_text(encoding="utf-8").splitlines()) if path.is_file() else set()
+    if path.is_file():
+        return set(path.read_text(encoding="utf-8").splitlines())
+    # Release 0.1.0's predict left this mark.
+    return {"annotated", "predictions.json"} if (folder / ".annotated").is_file() else set()
 
 
 def _entries(folder: Path) -> list[os.DirEntry]:

@@ -116,3 +116,11 @@ def test_the_real_leak_between_blocks_is_reported(shared, silent):
     model = brightness_model(classes=data.class_names, trained_on=data.train.input_keys())
     problems = model.evaluate(index, attacks=())["problems"]
     assert any("40 of 479 slices in test have a near-duplicate in train" in x for x in problems)
+
+
+def test_a_classifier_uses_a_network_that_is_set_later(tmp_path):
+    Image.new("L", (8, 8), 140).save(tmp_path / "0.png")
+    model = brightness_model(128)
+    assert model.predict(tmp_path / "0.png")["class_name"] == "light"
+    model.network = brightness_model(150).network
+    assert model.predict(tmp_path / "0.png")["class_name"] == "dark"

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from keras_advrobust.detection import Detector
 from keras_advrobust.detection.data.inspection import Inspection
+from keras_advrobust.errors import UserError
 from tests.detection.data.writers import write_coco
+from tests.evaluation.toys import SIZE, Patches, brightness_model
 
 END = b"\xff\xd9"
 KINDS = [{}, {"progressive": True}, {"optimize": True}, {"restart_marker_rows": 1}]
@@ -48,3 +51,10 @@ def test_the_oddities_of_sound_jpegs_are_no_damage(tmp_path):
         jpeg(pixels=black, optimize=True),
     ]
     assert refused(tmp_path, [*padded, *others]) == 0
+
+
+def test_neither_task_predicts_on_lost_pixels(tmp_path):
+    (tmp_path / "0.jpg").write_bytes(zeroed(jpeg(), 0.5, 1))
+    for model in Detector(Patches(1), {0: "a"}, SIZE), brightness_model():
+        with pytest.raises(UserError, match=r"0.jpg is damaged"):
+            model.predict(tmp_path / "0.jpg")

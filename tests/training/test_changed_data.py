@@ -148,3 +148,12 @@ def test_truncated_metrics_are_named(tmp_path):
     run_toy(tmp_path).metrics.write_text("{")
     with pytest.raises(UserError, match=r"metrics.json is damaged"):
         run_toy(tmp_path)
+
+
+def test_a_detector_for_crowded_images_stores_a_higher_limit(tmp_path):
+    labels = write_boxes(tmp_path, 8)
+    document = json.loads(labels.read_text())
+    document["annotations"] += [document["annotations"][0]] * 298
+    labels.write_text(json.dumps(document))
+    task = DetectionTask(labels, 64, make_network=lambda count: EfficientDet(count, "tiny"))
+    assert task.predictor.metadata()["max_detections"] == 600

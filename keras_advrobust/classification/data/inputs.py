@@ -98,18 +98,13 @@ def _users_files(root: Path, problems: list[str]) -> Iterator[tuple[Path, list[P
     for folder, names in visible_files(root, problems):
         if folder == root:
             yield folder, [folder / name for name in names]
-        elif folder.parent in passed_over or _has_older_pictures(folder):
+        elif folder.parent in passed_over:
             passed_over.add(folder)
         elif folder.name.casefold() in SYSTEM_FOLDERS:
             passed_over.add(folder)
             problems.append(f"The folder {folder} belongs to the system. It is left out.")
         else:
             yield folder, [folder / name for name in names]
-
-
-def _has_older_pictures(folder: Path) -> bool:
-    """Earlier versions of predict marked their pictures in this way."""
-    return folder.name == "annotated" and folder.with_name(".annotated").is_file()
 
 
 def _dicom_kinds(contents: Mapping[Path, dicom.Contents]) -> dict[Path, Kind]:

@@ -1,10 +1,7 @@
 """Works out the format and the splits of whatever `--data` names."""
 
-import atexit
 import dataclasses
 import functools
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -87,7 +84,7 @@ def find_layout(data: AnyPath | str, images: AnyPath | None = None) -> Layout:
         read = {shard for split in splits.values() for shard in split.files()}
         return _layout(splits, [shard for shard in shards if shard not in read], [])
     if archives.is_archive(path):
-        path = _unpacked(path)
+        path = archives.unpacked(path)
     folder: Path | None
     if path.is_dir():
         splits, folder = _in_folder(path, images), path
@@ -284,14 +281,3 @@ def _in_batches(
 
 def _formats(found: Sequence[Splits]) -> set[str]:
     return {split.format for splits in found for split in splits.values()}
-
-
-def _unpacked(archive: Path) -> Path:
-    """A folder that lasts as long as the process."""
-    scratch = tempfile.mkdtemp(prefix="keras-advrobust-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    # Deep enough that the search for images nearby never reaches other temporary folders.
-    folder = Path(scratch, "unpacked", "from", archive.name)
-    folder.mkdir(parents=True)
-    archives.unpack(archive, folder)
-    return folder

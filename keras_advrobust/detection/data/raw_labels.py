@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from keras_advrobust.input_keys import key_of
+from keras_advrobust.input_keys import keys_of
 from keras_advrobust.reading.image_header import ImageHeader, read_header
 
 Box = tuple[float, float, float, float]  # ymin, xmin, ymax, xmax
@@ -49,7 +49,8 @@ class Content(NamedTuple):
 
 def look_at(file_name: str, encoded: BinaryIO) -> Content:
     """Raises as `read_header` does."""
-    return Content(read_header(encoded), file_name, key_of(file_name, encoded), key_of("", encoded))
+    keys = keys_of(file_name, encoded)
+    return Content(read_header(encoded), file_name, keys.named, keys.content)
 
 
 @functools.lru_cache(maxsize=1 << 16)

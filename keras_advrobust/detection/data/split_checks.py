@@ -35,7 +35,7 @@ def unlisted_images(datasets: Iterable[DetectionSet]) -> list[Problem]:
             for folder, name in map(os.path.split, dataset.source.paths):
                 listed[folder].add(name)
         for problem in dataset.problems:  # which names those that cannot be read
-            for folder, name in map(os.path.split, problem.items if problem.is_fatal else ()):
+            for folder, name in map(os.path.split, problem.items if problem.is_unreadable else ()):
                 listed[folder].add(name)
     by_place: dict[Path, set[str]] = {}
     for folder, names in listed.items():
