@@ -40,8 +40,12 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
         folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 stack.enter_context(filelock.FileLock(folder / _LOCK, thread_local=False))
+            except FileNotFoundError:
+                continue
+            except OSError:  # some network drives have no locks, and then nothing is cleared
+                (folder / _LOCK).touch()
             if (folder / _LOCK).exists():  # unless another process has just taken it for a leftover
                 yield folder
                 return

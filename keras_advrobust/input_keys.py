@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import statistics
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -42,15 +43,18 @@ def keys_of(name: str, content: BinaryIO) -> Keys:
 
 
 def keys_of_path(path: Path) -> Keys:
-    """A folder, such as a DICOM series, is known by its largest file."""
+    """A folder, such as a DICOM series, is known by one of its files."""
     if not path.is_dir():
         with path.open("rb") as content:
             return keys_of(path.name, content)
     sizes = {child: child.stat().st_size for child in path.iterdir() if child.is_file()}
-    most = max(sizes.values())
-    largest = [keys_of_path(file) for file in sorted(sizes) if sizes[file] == most]
-    # Slices are often of one size, and a copy may number them differently.
-    return Keys(min(keys.content for keys in largest), largest[-1].named)
+    largest = max(sizes, key=lambda file: (sizes[file], file.name))
+    # The largest may be a viewer or a report that every folder has, but most files are slices.
+    # These are often of one size, and a copy may number them differently.
+    visible = [file for file in sizes if not file.name.startswith(".")] or [largest]
+    usual = statistics.median_high(sizes[file] for file in visible)
+    content = min(keys_of_path(file).content for file in visible if sizes[file] == usual)
+    return Keys(content, keys_of_path(largest).named)
 
 
 def key_of_path(path: Path) -> str:

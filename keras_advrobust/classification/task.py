@@ -85,7 +85,7 @@ class ClassificationTask:
             images=any_path(images) if images else None,
             merge_classes=merge_classes,
             rename_classes=rename_classes,
-            known=source and KnownSplits(source.trained_on, source.validated_on),
+            known=_splits_of(RunFolder(init_from), source) if init_from and source else None,
         )
         for problem in loaded.problems:
             log.warning(problem)
@@ -119,9 +119,7 @@ class ClassificationTask:
     def restore(
         self, choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
     ) -> None:
-        data = self._data.split_again(
-            KnownSplits(trained_on, validated_on, choices.get("test_inputs"))
-        )
+        data = self._data.split_again(_known_splits(choices, trained_on, validated_on))
         if (data.train.samples, data.val.samples) != (
             self._data.train.samples,
             self._data.val.samples,
@@ -198,6 +196,19 @@ class ClassificationTask:
         self.predictor.trained_on = data.train.input_keys() | self._inherited
         self.predictor.validated_on = data.val.input_keys()
         self.stages: Sequence[Stage] = self._make_stages(self.training_size)
+
+
+def _known_splits(
+    choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
+) -> KnownSplits:
+    """The runs of release 0.1.0 did not record their test split."""
+    test = set(choices["test_inputs"]) if "test_inputs" in choices else None
+    return KnownSplits(trained_on, validated_on, test)
+
+
+def _splits_of(run: RunFolder, model: SliceClassifier) -> KnownSplits:
+    choices = run.read_manifest().get("choices", {})
+    return _known_splits(choices, model.trained_on, model.validated_on)
 
 
 def _load(folder: str | Path, size: tuple[int, int]) -> SliceClassifier:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from keras_advrobust.errors import UserError
 from keras_advrobust.terminal import log
 
+SYSTEM_FOLDERS = "lost+found", "system volume information", "$recycle.bin", "#recycle", "@eadir"
+
 OUTPUT_LIST = ".keras-advrobust-output"
 """Names what our commands wrote in its folder, one file or folder to a line."""
 

@@ -95,8 +95,10 @@ def train(
         evaluator = Evaluator(task, state, run, sample, history)
         if len(distributed.from_each_worker(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
+        record = plan._asdict() | data_record(task) | {"epoch_size": epoch_size}
+        if len(distributed.from_each_worker(int(record["data_digest"][:15], 16))) > 1:
+            raise UserError("The workers read different images or labels. Run check_data on each.")
         if distributed.is_chief():
-            record = plan._asdict() | data_record(task) | {"epoch_size": epoch_size}
             run.create(config, task.predictor, record)
         execution.report(phases[-1].model, batch_size)
         with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():

@@ -37,10 +37,10 @@ class Plan(NamedTuple):
 def is_finished(run: RunFolder, history: History, steps: int, patience: int | None) -> bool:
     """Whether a stored run has ended, and `steps` asks for no more than it was given."""
     plan = _stored_plan(run)
-    has_ended = run.checkpoint_step() == plan.steps or history.has_stalled(
-        plan.latest_start, patience
+    is_validated = any(entry["step"] == plan.steps for entry in history)
+    return steps <= plan.steps and (
+        is_validated or history.has_stalled(plan.latest_start, patience)
     )
-    return has_ended and steps <= plan.steps
 
 
 def plan_run(

@@ -107,7 +107,19 @@ class TrainingState:
                 return
             except _PASSING_FAULTS as error:
                 raise UserError(f"Cannot read {path} now: {error.message}") from error
-            except (tf.errors.OpError, AssertionError, ValueError, RuntimeError, IndexError):
+            except (
+                tf.errors.OpError,
+                AssertionError,
+                ValueError,
+                RuntimeError,
+                IndexError,
+            ) as error:
+                if "incompatible tensor with shape" in str(error):
+                    raise UserError(
+                        f"{path} does not fit this run. MMA keeps a value for each training slice, "
+                        "so their number must not change. To go on from the best model, set "
+                        f"INIT_FROM='{folder.parent}' and choose a new --model_dir."
+                    ) from error
                 log.warning(f"The checkpoint {path} is damaged.")
         raise UserError(
             f"No checkpoint in {folder} can be read. To go on from the run's best model, "

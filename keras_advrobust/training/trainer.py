@@ -23,6 +23,7 @@ _MOST_LOST_GRADIENTS = 0.01
 # Training has diverged if the median of the latest losses is this many times the stage's first.
 _MOST_LOSS_GROWTH = 100
 _LATEST_LOSSES = 9
+_MOST_LOSS = 1e6
 _NOT_FINITE = "the loss or the weights became NaN or infinite"
 
 
@@ -56,8 +57,7 @@ class Trainer(orbit.AbstractTrainer):
             self._check_loss(stage, loss)
             self._on_step(loss)
             if signal := self.stop_request.agreed_signal():
-                self.save_checkpoint()
-                log.info(f"Saved step {self._state.step}. The same command resumes from it.")
+                self._save_to_stop()
                 raise Interrupted(signal)
             if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
                 self.save_checkpoint()
@@ -78,14 +78,19 @@ class Trainer(orbit.AbstractTrainer):
         try:
             return next(self._batches)
         except tf.errors.OpError:  # as when an image is deleted during the run
-            if self._state.step:
-                self.save_checkpoint()
-                log.info(f"Saved step {self._state.step}. The same command resumes from it.")
+            if self._state.step and is_chief():
+                self._save_to_stop()
             raise
+
+    def _save_to_stop(self) -> None:
+        self.save_checkpoint()
+        log.info(f"Saved step {self._state.step}. The same command resumes from it.")
 
     def _check_loss(self, stage: str, loss: float) -> None:
         if not math.isfinite(loss):
             raise self._divergence(_NOT_FINITE)
+        if loss > _MOST_LOSS:  # at once, so that no checkpoint holds it
+            raise self._divergence(f"the loss rose to {loss:.3g}")
         first = self._first_losses.setdefault(stage, loss)
         self._growths.append(loss / max(first, 1))
         if statistics.median_low(self._growths) > _MOST_LOSS_GROWTH:

@@ -41,6 +41,17 @@ def test_a_jpeg_with_lost_pixels_is_damaged(tmp_path, options):
     assert refused(tmp_path, [whole, *files]) == len(files)
 
 
+@pytest.mark.parametrize("oddity", ["stray bytes", "scan parameters", "version"])
+def test_a_harmless_oddity_hides_no_damage(tmp_path, oddity):
+    whole = {
+        "stray bytes": jpeg().replace(b"\xff\xdb", b"\x01\x02\xff\xdb", 1),
+        "scan parameters": jpeg().replace(b"\x03\x11\x00\x3f\x00", b"\x03\x11\x00\x00\x00", 1),
+        "version": jpeg().replace(b"JFIF\x00\x01", b"JFIF\x00\x07", 1),
+    }[oddity]
+    assert whole != jpeg()
+    assert refused(tmp_path, [whole, zeroed(whole, 0.5, 1), whole[: len(whole) // 2] + END]) == 2
+
+
 def test_the_oddities_of_sound_jpegs_are_no_damage(tmp_path):
     whole, black = jpeg(), np.zeros((4, 4, 3), np.uint8)
     padded = [whole[:-2] + extra + END for extra in (b"\x01\x02\x03" * 9, bytes(3000))]

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_advrobust
+from keras_advrobust.classification import ClassificationTask, Preprocessing
 from keras_advrobust.cli import main
 
 
@@ -71,3 +72,10 @@ def test_it_resumes_on_the_splits_that_it_had(stored, capsys):
     assert len(model.trained_on) == len(before["trained_on"])
     metrics = model.evaluate(stored / "data", **expected(stored, "options"))
     assert metrics["images"] == expected(stored, "metrics")["images"]
+
+
+@pytest.mark.parametrize("stored", ["classification"], indirect=True)
+def test_a_run_that_starts_from_it_keeps_its_test_split(stored):
+    task = ClassificationTask(stored / "data", Preprocessing(32), init_from=stored / "run")
+    assert len(task.choices()["test_inputs"]) == expected(stored, "metrics")["images"]
+    assert (len(task.training_set), len(task.validation_set)) == (34, 4)

@@ -8,10 +8,17 @@ import pytest
 import tensorflow as tf
 
 from keras_advrobust.backbones.deit import DeiT
-from keras_advrobust.classification import ClassificationTask, Curriculum, Preprocessing
+from keras_advrobust.classification import (
+    ClassificationTask,
+    CleanTraining,
+    Curriculum,
+    Preprocessing,
+)
 from keras_advrobust.classification.data.datasets import load_training_data
 from keras_advrobust.detection import DetectionTask, EfficientDet
 from keras_advrobust.errors import UserError
+from keras_advrobust.input_keys import Keys
+from keras_advrobust.interfaces import Stage, TrainingInputs
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.training import Optimization, train
 from tests.classification.data import writers
@@ -157,3 +164,45 @@ def test_a_detector_for_crowded_images_stores_a_higher_limit(tmp_path):
     labels.write_text(json.dumps(document))
     task = DetectionTask(labels, 64, make_network=lambda count: EfficientDet(count, "tiny"))
     assert task.predictor.metadata()["max_detections"] == 600
+
+
+@pytest.mark.parametrize("name", ["gone.png", "gone.nii.gz", "gone.dcm", "gone"])
+def test_an_index_may_list_one_input_that_is_gone(tmp_path, name):
+    write_patients(tmp_path, range(12))
+    rows = [f"{'ab'[n % 2]}/p{n}/0.png,{n % 2}" for n in range(12)]
+    (tmp_path / "index.csv").write_text("\n".join(["path,label", *rows, f"{name},0"]))
+    data = load_training_data(tmp_path / "index.csv", Preprocessing(8))
+    assert len(data.train) + len(data.val) + len(data.test) == 12
+    assert [name in message for message in data.unreadable] == [True]
+
+
+def test_series_that_share_a_large_file_are_told_apart(tmp_path):
+    for number in range(6):
+        folder = tmp_path / "ab"[number % 2] / str(number)
+        writers.write_series(folder, writers.scan(number), patient=f"p{number}")
+        (folder / "viewer.pdf").write_bytes(bytes(range(256)) * 4000)
+    data = load_training_data(tmp_path, Preprocessing(8))
+    assert len(data.train.input_keys() | data.val.input_keys() | data.test.input_keys()) == 6
+
+
+def test_a_run_whose_last_validation_failed_has_not_finished(tmp_path):
+    task = ToyTask()
+    task.validate = lambda: tf.io.read_file(str(tmp_path / "gone.png"))
+    with pytest.raises(tf.errors.NotFoundError):
+        run_toy(tmp_path, task=task, evaluations=1)
+    task = ToyTask()
+    task.inputs = lambda: TrainingInputs([(Keys("a", "b"), b"")], [])
+    assert run_toy(tmp_path, task=task, evaluations=1).has_sound_model()
+
+
+def test_a_checkpoint_with_a_value_for_each_slice_is_not_called_damaged(tmp_path):
+    def task(size):
+        made = ToyTask()
+        model = CleanTraining(made.network)
+        model.margins = model.add_weight((size,), trainable=False)
+        made.stages = [Stage("clean", lambda steps: model)]
+        return made
+
+    run_toy(tmp_path, task=task(10))
+    with pytest.raises(UserError, match="a value for each training slice"):
+        run_toy(tmp_path, 12, task=task(9))

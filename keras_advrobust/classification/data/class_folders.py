@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 
 from keras_advrobust.classification.data.entries import Entry
-from keras_advrobust.classification.data.inputs import SYSTEM_FOLDERS, find_inputs
+from keras_advrobust.classification.data.inputs import find_inputs
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.reading.folders import list_folder
+from keras_advrobust.reading.folders import SYSTEM_FOLDERS, list_folder
 from keras_advrobust.reading.split_names import split_named
 
 _Placed = tuple[Path, Entry | None]

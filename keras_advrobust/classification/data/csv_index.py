@@ -7,6 +7,7 @@ from pathlib import Path
 from keras_advrobust.classification.data.entries import Entry
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.reading.csv_table import CsvTable, no_header
+from keras_advrobust.reading.damage import are_too_many
 from keras_advrobust.reading.path_finder import PathFinder
 from keras_advrobust.reading.text_files import plain_number
 
@@ -60,23 +61,22 @@ def _rows(
     table: CsvTable, needed: Collection[str], folder: Path, cure: str, problems: list[str]
 ) -> Iterator[tuple[int, Path, dict[str, str]]]:
     """Each row with its line and its input. `cure` is the advice for paths that are not found."""
-    finder, absent, is_empty = PathFinder(folder), [], True
+    finder, absent, count = PathFinder(folder, problems), [], 0
     for line, cells in table.rows():
-        is_empty = False
+        count += 1
         row = {column: "" if _NO_VALUE.fullmatch(cell) else cell for column, cell in cells.items()}
         for column in needed:
             if column in row and not row[column]:
                 raise table.error(line, f"the {column} is missing. Fill it in or delete the row")
-        if found := finder.find(row["path"]):
-            yield line, Path(found), row
-        else:
+        if not (found := finder.find(row["path"])):
             absent.append(f"{row['path']} (line {line})")
-    if absent:
+        yield line, Path(found or folder / row["path"]), row  # reading it names a missing one
+    if absent and are_too_many(len(absent), count):
         raise UserError(
             f"{table.path} lists {len(absent)} paths that are not under {folder}: "
             f"{first_few(absent)}. {cure}"
         )
-    if is_empty:
+    if not count:
         raise UserError(f"{table.path} has no rows under its header. Add a row for each image.")
     if searched := [f"{written} is {found}" for written, found in finder.searched.items()]:
         problems.append(

@@ -27,6 +27,8 @@ from keras_advrobust.input_keys import Keys, keys_of_path, unseen_indices
 from keras_advrobust.reading.damage import are_too_many
 from keras_advrobust.reading.split_names import SPLITS, split_named
 
+_MOST_FORMER_TEST_SHARE = 0.3
+
 
 @dataclasses.dataclass(frozen=True)
 class TrainingData:
@@ -87,6 +89,17 @@ def load_training_data(
         rest = reading.preprocessing, found, reading.failures, split
         return TrainingData(train, val, test, class_names, *rest)
 
+    if known and known.test is None:
+        seen = {*known.train, *known.val}
+        are_new = [
+            not keys_of_path(x.entry.path).is_in(seen)
+            for x in reading.scans
+            if x.entry.split in (None, "train")
+        ]
+        if sum(are_new) > _MOST_FORMER_TEST_SHARE * len(
+            are_new
+        ):  # so these were not just its test split
+            known = dataclasses.replace(known, test=())
     return split(known)
 
 

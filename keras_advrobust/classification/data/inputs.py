@@ -10,12 +10,11 @@ from keras_advrobust.classification.data.csv_index import INDEX_SUFFIXES, listed
 from keras_advrobust.classification.data.nifti import is_nifti
 from keras_advrobust.classification.data.scan_kinds import AXIAL, Kind
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.reading.folders import visible_files
+from keras_advrobust.reading.folders import SYSTEM_FOLDERS, visible_files
 from keras_advrobust.reading.images import IMAGE_SUFFIXES
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff"})
 INPUT_KINDS = "PNG, JPEG or TIFF images, NIfTI volumes or DICOM files"
-SYSTEM_FOLDERS = frozenset({"lost+found", "$recycle.bin", "system volume information", "@eadir"})
 
 
 def is_image(path: Path) -> bool:

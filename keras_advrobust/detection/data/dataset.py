@@ -88,6 +88,11 @@ class DetectionSet:
             indices = [
                 index_of.get(n, index_of.get(n.casefold(), -1)) for n in self.classes.values()
             ]
+            if _are_ids(self.classes) and any(
+                classes.get(k, n) != n for k, n in self.classes.items()
+            ):
+                text = f"{self.origin}: class numbers are matched as names, and not as ids"
+                problems.append(Problem(text))
         mapping = np.array(indices, np.int32)
         counts = self.class_counts()
         unknown = [n for n, index in zip(counts, mapping, strict=True) if index < 0 and counts[n]]
@@ -149,14 +154,18 @@ Readers = dict[str, Callable[[], DetectionSet]]
 """A reader for each split. The images are not touched until one is called."""
 
 
+def _are_ids(classes: dict[int, str]) -> bool:
+    return all(name == str(key) for key, name in classes.items())
+
+
 def _match_by_id(own: dict[int, str], model: dict[int, str], origin: str) -> bool:
     """Records without class text, and imported checkpoints, have only their ids for names."""
     for unnamed, other in (own, model), (model, own):
-        if any(name != str(key) for key, name in unnamed.items()):
+        if not _are_ids(unnamed):
             continue
         if not any(name.isdecimal() for name in other.values()):
             return True
-        ids_fit = set(unnamed) == set(other) and any(n != str(key) for key, n in other.items())
+        ids_fit = set(unnamed) == set(other) and not _are_ids(other)
         if ids_fit and not set(unnamed.values()) <= set(other.values()):
             raise UserError(
                 f"The classes of {origin} ({first_few(list(own.values()))}) have the same ids as "

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.errors import UserError
-from keras_advrobust.reading.folders import Listing, list_folder, visible_files
+from keras_advrobust.reading.folders import SYSTEM_FOLDERS, Listing, list_folder, visible_files
 from keras_advrobust.reading.images import is_image_name
-
-_OF_THE_SYSTEM = ("lost+found", "system volume information", "$recycle.bin", "#recycle", "@eadir")
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -50,7 +48,7 @@ def files_under(
         yield from (prefix + name for name in names)
 
 
-def why_unreadable(folder: Path) -> str:
+def listing_fault(folder: Path) -> str:
     """Empty if the folder can be listed."""
     try:
         _listing(folder)
@@ -64,7 +62,7 @@ def is_label_folder(folder: Path) -> bool:
 
 
 def may_hold_data(folder: Path) -> bool:
-    return folder.name.lower() not in _OF_THE_SYSTEM
+    return folder.name.lower() not in SYSTEM_FOLDERS
 
 
 def as_problems(notes: list[str]) -> list[Problem]:

@@ -12,9 +12,9 @@ from keras_advrobust.detection.data.folders import (
     as_problems,
     files_under,
     image_names,
+    listing_fault,
     subfolder,
     subfolders,
-    why_unreadable,
 )
 from keras_advrobust.detection.data.problems import Problem
 from keras_advrobust.detection.data.raw_labels import RawImage
@@ -168,7 +168,7 @@ def image_folder_for(
     @functools.cache
     def listing(folder: Path) -> set[str]:
         """With the subfolders of an images folder, unless they belong to other splits."""
-        if reason := why_unreadable(folder):
+        if reason := listing_fault(folder):
             unreadable.append(f" {reason}")
             return set()
         children = subfolders(folder) if folder.name.lower() in _IMAGE_FOLDERS else []
@@ -216,7 +216,7 @@ def stem_of(name: str) -> str:
 
 
 def _children(bases: Sequence[Path]) -> list[Path]:
-    children = (child for base in bases if not why_unreadable(base) for child in subfolders(base))
+    children = (child for base in bases if not listing_fault(base) for child in subfolders(base))
     return [child for child in children if not holds_derived_images(child.name)]
 
 

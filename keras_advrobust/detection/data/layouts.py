@@ -15,8 +15,8 @@ from keras_advrobust.detection.data.folders import (
     files_in,
     image_names,
     is_label_folder,
+    listing_fault,
     subfolders,
-    why_unreadable,
 )
 from keras_advrobust.detection.data.label_files import box_files, unread_files
 from keras_advrobust.detection.data.problems import Problem
@@ -245,7 +245,7 @@ def _in_other_folders(folder: Path, images: Path | None, has_splits: bool) -> Sp
         return yolo.yolo_splits(plain, images)
     if tables := list(filter(is_bare_table, files_in(folder, *_TABLE_SUFFIXES))):
         return _in_files(tables, images)
-    children = [c for c in by_split(subfolders(folder)).get(WHOLE, []) if not why_unreadable(c)]
+    children = [c for c in by_split(subfolders(folder)).get(WHOLE, []) if not listing_fault(c)]
     # XML in a subfolder, then an images folder with the labels beside the images, then any other.
     for places in (
         filter(voc.holds_voc, children),

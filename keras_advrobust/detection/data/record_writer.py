@@ -34,6 +34,8 @@ def write_records(splits: Mapping[str, DetectionSet], folder: AnyPath) -> list[s
     drafts: dict[str, str] = {}
     with gfile(folder), contextlib.ExitStack() as cleanup:
         folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(f"{SCRATCH_PREFIX}*.tfrecord"):  # of a process that was killed
+            _remove(str(leftover))
         for split, dataset in splits.items():
             names = list(dataset.classes.values())
             # Shuffled, because training mixes only a few shards at a time.

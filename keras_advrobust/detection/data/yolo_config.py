@@ -13,10 +13,10 @@ from keras_advrobust.detection.data.folders import (
     files_in,
     files_under,
     image_names,
+    listing_fault,
     may_hold_data,
     subfolder,
     subfolders,
-    why_unreadable,
 )
 from keras_advrobust.detection.data.image_search import base_name, stem_of
 from keras_advrobust.detection.data.label_files import lists_images, starts_as_yolo
@@ -131,7 +131,7 @@ def plain_yolo_set(folder: Path, parts: Sequence[Path] = ()) -> YoloSet | None:
         return None
     labels = subfolder(folder, "labels") or folder
     for place in labels, folder, folder.resolve().parent:
-        if why_unreadable(place):
+        if listing_fault(place):
             continue
         if names := names_in(place):
             return YoloSet(folder, splits, names)
@@ -151,7 +151,7 @@ def _splits_of_folders(folder: Path) -> dict[str, list[Path]]:
         has_labels = _has_text(labels)
     else:
         images = images or folder
-        children = subfolders(images) if images != folder and not why_unreadable(images) else []
+        children = subfolders(images) if images != folder and not listing_fault(images) else []
         parts = [part for part in children if _is_labelled(part)]
         if not (parts or _is_labelled(images)):
             images = folder  # the labels may lie above an images folder
@@ -187,7 +187,7 @@ def _has_text(labels: Path) -> bool:
 
 def _is_labelled(folder: Path) -> bool:
     """Whether label files lie beside their images, or came without them."""
-    if why_unreadable(folder):  # `unread_files` stops at it or names it
+    if listing_fault(folder):  # `unread_files` stops at it or names it
         return False
     texts = [path for path in files_in(folder, ".txt") if is_label_file(folder, path.name)]
     stems = set(map(stem_of, image_names(folder)))

@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 from keras_advrobust.detection.data.folders import (
     files_in,
     image_names,
+    listing_fault,
     subfolder,
     subfolders,
-    why_unreadable,
 )
 from keras_advrobust.detection.data.label_files import starts_as_yolo
 from keras_advrobust.detection.data.problems import Problem
@@ -112,7 +112,7 @@ def _descend(folder: Path, parts: Sequence[str]) -> Path | None:
 
 def _child(folder: Path, name: str) -> Path:
     # The first test spares the listing of what may be thousands of siblings.
-    if os.path.lexists(folder / name) or why_unreadable(folder):
+    if os.path.lexists(folder / name) or listing_fault(folder):
         return folder / name
     children = subfolders(folder) + files_in(folder, ".txt", ".names", ".labels")
     return next((child for child in children if folded(child.name) == folded(name)), folder / name)
