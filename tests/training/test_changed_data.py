@@ -191,7 +191,7 @@ def test_a_run_whose_last_validation_failed_has_not_finished(tmp_path):
     with pytest.raises(tf.errors.NotFoundError):
         run_toy(tmp_path, task=task, evaluations=1)
     task = ToyTask()
-    task.inputs = lambda: TrainingInputs([(Keys("a", "b"), b"")], [])
+    task.inputs = lambda: TrainingInputs([(Keys("x", "y"), b"")], [])
     assert run_toy(tmp_path, task=task, evaluations=1).has_sound_model()
 
 

@@ -69,6 +69,10 @@ def _read_dicom(path: Path, problems: list[str]) -> tuple[sitk.Image, str]:
 
 
 def _read_file(path: Path, reader: str) -> sitk.Image:
+    try:
+        path.open("rb").close()  # ITK does not pass on the system's reason
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
     file = sitk.ImageFileReader()
     file.SetImageIO(reader)
     file.SetFileName(str(path))

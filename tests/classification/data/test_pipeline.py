@@ -90,7 +90,8 @@ def test_augmentation_starts_at_its_step_and_is_the_same_resumed_and_on_any_work
 
 
 def test_a_volume_is_decompressed_once(inputs):
-    with mock.patch.object(sitk, "ImageFileReader", wraps=sitk.ImageFileReader) as read:
+    reader = sitk.ImageFileReader
+    with mock.patch.object(reader, "Execute", autospec=True, side_effect=reader.Execute) as read:
         slices, _ = load_evaluation_data(inputs[0].parents[1], PREPROCESSING, "ab")
         joined(training_batches(slices, 7, seed=0).take(3))
     assert read.call_count == 1

@@ -79,7 +79,10 @@ def test_crowd_empty_and_overrunning_boxes_are_counted(tmp_path):
         (lambda d: [a.pop("bbox") for a in d["annotations"]], "133 of the 133 .* lack a box"),
         (lambda d: d["annotations"][0].update(bbox=[1, 2, float("nan"), 4]), "not valid JSON.*NaN"),
         (lambda d: [a.update(bbox=[0.1, 0.1, 0.5, 0.5]) for a in d["annotations"]], "in pixels"),
-        (lambda d: d["images"][3].update(file_name="gone.jpg"), r"gone\.jpg. Each is missing"),
+        (
+            lambda d: [d["images"][n].update(file_name=f"{n}gone.jpg") for n in (1, 2)],
+            r"gone\.jpg. Each is missing",
+        ),
         (lambda d: d["images"][0].update(width=999), r"image 0\.jpg is .*, not 999"),
         (lambda d: d["images"][1].update(id=2**40), "must be unique"),
         (lambda d: d["categories"][1].update(name="ant"), "share the name ant"),
