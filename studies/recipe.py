@@ -7,9 +7,6 @@ recipe, and scores on validation splits and the validation corruptions. `results
 splits. `paper` compares exact Det-AdvProp with vanilla training for equal epochs.
 """
 
-import shutil
-from pathlib import Path
-
 import runner
 from runner import Metrics, Study, over_seeds, percent, print_table
 
@@ -18,12 +15,14 @@ CANVASES = {"bccd": (192, 256), "cards": (256, 192), "kangaroo": (192, 256)}
 SHIFTED = {"bccd": "blood_pbc"}
 
 # The steps are set for equal processor time, and the tables give the time that each run took.
-RECIPE = "finetune.gin", "IMAGE_SIZE=224", "STEPS=400"
+RECIPE = "finetune.gin", "IMAGE_SIZE=224", "STEPS=340"
 CONVERGED = "EPOCHS=30", "EfficientDet.anchor_scale=3.0"
 TRAININGS = {
     "plain": ("finetune_vanilla.gin", "STEPS=850"),
     "recipe": RECIPE,
-    "no_attack": (*RECIPE, "DetAdvProp.attack=None", "STEPS=540", "DetectionTask.head_share=0.37"),
+    "third": (*RECIPE, "STEPS=90"),
+    "no_attack": (*RECIPE, "DetAdvProp.attack=None", "STEPS=450", "DetectionTask.head_share=0.3"),
+    "no_mosaic": (*RECIPE, "Augmentation.mosaic=0"),
     "no_photometric": (*RECIPE, "Augmentation.photometric=0"),
     "usual_input": (*RECIPE, "EfficientDet.antialias=False", "EfficientDet.standardize=False"),
     "adam": (*RECIPE, "Optimization.optimizer='adam'", "DetectionTask.identity_start=False"),
@@ -32,6 +31,7 @@ TRAININGS = {
 }
 ABLATED = (
     *(f"{data}-{name}-0" for data in CANVASES for name in ("plain", "recipe", "no_attack")),
+    "cards-no_mosaic-0",
     *(f"bccd-{name}-0" for name in ("no_photometric", "usual_input", "adam")),
 )
 
@@ -80,17 +80,6 @@ def sweep(study: Study, run: str) -> Metrics:
     return figures
 
 
-def sweep_head_stage(study: Study, run: str) -> Metrics:
-    """Scores the model that the recipe has at the end of its first stage."""
-    source, folder = Path(study.folder(run)), Path(study.folder(f"{run}-head"))
-    folder.mkdir(exist_ok=True)
-    shutil.copy(source / "run.json", folder)
-    shutil.copy(source / "best_head.keras", folder / "model.keras")
-    data = study.data / run.partition("-")[0]
-    metrics = study.evaluate(folder.name, [folder.name], data, "--corruptions=all")
-    return {"AP": 100 * metrics["clean"]["AP"], "mPC": 100 * metrics["corruptions"]["mPC"]}
-
-
 def print_means(title: str, figures: dict[str, Metrics]) -> None:
     """One row for the seeds of each set and training."""
     groups: dict[str, list[Metrics]] = {}
@@ -117,8 +106,8 @@ def results(study: Study) -> None:
         for name in ("plain", "recipe")
     ]
     print_means("Test", study.for_each(sweep, runs))
-    recipes = [run for run in runs if "-recipe-" in run]
-    print_means("Test, after the head stage", study.for_each(sweep_head_stage, recipes))
+    thirds = [f"{data}-third-0" for data in CANVASES]
+    print_means("Test, in a third of the time", study.for_each(sweep, thirds))
 
 
 def paper(study: Study) -> None:
