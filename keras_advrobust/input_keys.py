@@ -45,8 +45,8 @@ def keys_of(name: str, content: BinaryIO) -> Keys:
 def keys_of_path(path: Path) -> Keys:
     """A folder, such as a DICOM series, is known by one of its files."""
     if not path.is_dir():
-        with path.open("rb") as content:
-            return keys_of(path.name, content)
+        with path.open("rb") as stream:
+            return keys_of(path.name, stream)
     sizes = {child: child.stat().st_size for child in path.iterdir() if child.is_file()}
     largest = max(sizes, key=lambda file: (sizes[file], file.name))
     # The largest may be a viewer or a report that every folder has, but most files are slices.

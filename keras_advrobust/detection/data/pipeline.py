@@ -144,7 +144,7 @@ def training_batches(
 
     def mosaic_or_single(indices: tf.Tensor, data: tf.Tensor, seeds: tf.Tensor) -> _Canvas:
         boxes, classes = map(list, zip(*map(labels_of, tf.unstack(indices)), strict=True))
-        sizes = tf.gather(np.float32([image.size for image in images]), indices)
+        sizes = tf.gather(np.array([image.size for image in images], np.float32), indices)
         tiles, fits = plan_tiles(sizes, boxes, image_size, augment.scale_range, seeds[1])
 
         def mosaic() -> _Canvas:
