@@ -15,8 +15,7 @@ import sklearn.datasets
 import tensorflow as tf
 
 from keras_advrobust.attacks import losses
-from keras_advrobust.attacks.ascent import ascend
-from keras_advrobust.attacks.signed_gradient import LEVEL
+from keras_advrobust.attacks.signed_gradient import LEVEL, run_pgd
 
 SIZE = (16, 16)
 MOST_TEST_IMAGES = 500
@@ -70,7 +69,7 @@ def adversarially_trained(images: np.ndarray, labels: np.ndarray, epsilon: float
         def objective(candidates: tf.Tensor) -> tf.Tensor:
             return losses.log_odds_of_error(network(candidates), labels)
 
-        attacked = ascend(objective, images, images, radius=radius, step_size=radius / 2, steps=3)
+        attacked = run_pgd(objective, images, images, radius=radius, step_size=radius / 2, steps=3)
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.nn.softplus(objective(attacked)))
         optimizer.apply(tape.gradient(loss, network.trainable_weights), network.trainable_weights)

@@ -27,9 +27,9 @@ from corruptions_peer import DETERMINISTIC, error_statistics
 
 import keras_advrobust
 from keras_advrobust.corruptions import NAMES, SEVERITIES, corrupt
-from keras_advrobust.detection.data.splits import open_for_evaluation
+from keras_advrobust.detection.data.datasets import open_for_evaluation
 from keras_advrobust.detection.metrics import CocoScores
-from keras_advrobust.reading.images import decode_image, list_images, read_image
+from keras_advrobust.io.images import decode_image, list_images, read_image
 
 PEER_PYTHON = flags.DEFINE_string("peer_python", None, "Python with the peer.", required=True)
 PHOTOS = flags.DEFINE_string("photos", None, "speed, pixels: a folder of photographs.")

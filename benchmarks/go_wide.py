@@ -21,7 +21,7 @@ from typing import Any
 
 from compare_with_peer import ROOT, figures_of, table_head, table_row
 
-from keras_advrobust.timing import peak_mb
+from keras_advrobust.utils.timing import peak_mb
 
 COLUMNS = "Job", "By", "Seconds", "Peak GB", "Seconds for each further step"
 STEPS = 6

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_advrobust.cli.process import prepare_process
-from keras_advrobust.timing import time_step
+from keras_advrobust.utils.timing import time_step
 
 RADIUS = 8 / 255
 STEPS = 10

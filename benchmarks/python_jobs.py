@@ -33,7 +33,7 @@ def predict(run: str, source: str) -> None:
 
 
 def export(run: str, folder: str) -> None:
-    from keras_advrobust.serving.export import export
+    from keras_advrobust.serving.saved_model import export
 
     export(keras_advrobust.load(run), Path(folder))
 

@@ -35,13 +35,13 @@ def seconds(function: Callable[[], object]) -> np.ndarray:
 def main(run: str, data: str, max_images: str | None = None) -> None:
     prepare_process()
     import keras_advrobust
-    from keras_advrobust.detection.exam import DetectionExam
+    from keras_advrobust.detection.evaluator import DetectionEvaluator
     from keras_advrobust.evaluation import Request, evaluate
-    from keras_advrobust.evaluation.seating import at_most
-    from keras_advrobust.exam import Cell, ExamData
+    from keras_advrobust.evaluation.jobs import at_most
+    from keras_advrobust.interfaces import Condition, EvalData
 
     detector, limit = keras_advrobust.load(run), int(max_images) if max_images else None
-    score, peaks = DetectionExam.score, []
+    score, peaks = DetectionEvaluator.score, []
 
     def score_and_note_memory(*arguments: Any) -> Any:
         outcome = score(*arguments)
@@ -49,18 +49,20 @@ def main(run: str, data: str, max_images: str | None = None) -> None:
         return outcome
 
     request = Request(data, corruptions="all", max_images=limit)
-    watching = mock.patch.object(DetectionExam, "score", score_and_note_memory)
+    watching = mock.patch.object(DetectionEvaluator, "score", score_and_note_memory)
     with tempfile.TemporaryDirectory() as cache, watching:
         sweep = seconds(lambda: evaluate({"model": detector}, request, Path(cache)))
 
-    exam: Any = at_most(detector.open_exam(ExamData(data, trained_on=detector.trained_on)), limit)
+    evaluator: Any = at_most(
+        detector.make_evaluator(EvalData(data, trained_on=detector.trained_on)), limit
+    )
     first, *others = (
-        seconds(lambda: list(exam.scorer.detect_all(exam.dataset, Cell())))
+        seconds(lambda: list(evaluator.scorer.detect_all(evaluator.dataset, Condition())))
         for _ in range(1 + _PASSES)
     )
     inference = first + (_CELLS - 1) * np.median(others, 0)
     figures = {
-        "images": len(exam.keys),
+        "images": len(evaluator.keys),
         "sweep_s": round(sweep[0], 1),
         "inference_s": round(inference[0], 1),
         "ratio": round(sweep[0] / inference[0], 3),

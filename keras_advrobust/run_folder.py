@@ -10,19 +10,19 @@ import keras
 import safetensors.numpy
 import tensorflow as tf
 
-from keras_advrobust.bucket_path import gfile
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import (
+from keras_advrobust.interfaces import Predictor
+from keras_advrobust.utils.files import (
     SCRATCH_PREFIX,
     AnyPath,
     any_path,
     atomic_path,
+    gfile,
     local_copy,
     write_bytes,
     write_json,
     write_text,
 )
-from keras_advrobust.interfaces import Predictor
 
 FORMAT_VERSION = 1
 _METADATA_MEMBER = "keras_advrobust.json"  # in the .keras archive, where Keras ignores it

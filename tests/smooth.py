@@ -9,10 +9,12 @@ from unittest import mock
 
 import tensorflow as tf
 
-from keras_advrobust.attacks import ascent
+from keras_advrobust.attacks import signed_gradient
 from keras_advrobust.attacks.signed_gradient import signed_step
-from keras_advrobust.backbones import resnet, visformer
-from keras_advrobust.detection import bifpn, fpn, heads, max_max_attack
+from keras_advrobust.backbones import resnet
+from keras_advrobust.classification.models import visformer
+from keras_advrobust.detection.methods import max_max_attack
+from keras_advrobust.detection.models import bifpn, fpn, heads
 
 
 def smooth_step(current, gradient, step_size, images, radius):
@@ -48,7 +50,7 @@ def smooth_networks():
 def smooth_networks_and_attacks():
     with (
         smooth_networks(),
-        mock.patch.object(ascent, "signed_step", smooth_step),
+        mock.patch.object(signed_gradient, "signed_step", smooth_step),
         mock.patch.object(max_max_attack, "signed_step", smooth_step),
     ):
         yield

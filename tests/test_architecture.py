@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "keras_advrobust"
 # They name the types of a task, so nothing that a task's step is made of may use them.
-ABOVE_STEP = "interfaces", "run_folder"
+ABOVE_ATTACKS = "interfaces", "run_folder", "step"
 
 
 def rows():
@@ -32,7 +32,7 @@ def test_the_table_lists_every_package():
 
 def test_imports_point_down_the_table():
     level = {name: number for number, row in enumerate(rows()) for name in row}
-    level |= dict.fromkeys(ABOVE_STEP, level["step"] - 0.5)
+    level |= dict.fromkeys(ABOVE_ATTACKS, level["attacks"] - 0.5)
     tasks, bottom, wrong = {"detection", "classification"}, len(rows()), []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:  # whose `load` is on top
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")

@@ -12,10 +12,10 @@ import tensorflow as tf
 import keras_advrobust
 from keras_advrobust.attacks import PGD
 from keras_advrobust.classification import Preprocessing
+from keras_advrobust.classification.data.formats.volumes import read_volume
 from keras_advrobust.classification.data.loading import load_input
-from keras_advrobust.classification.data.volumes import read_volume
 from keras_advrobust.cli import main
-from keras_advrobust.detection.data.shapes import generate_shapes
+from keras_advrobust.detection.data.synthetic import generate_shapes
 from keras_advrobust.errors import UserError
 from tests.classification.data import writers
 from tests.detection.small_training import make_toy_batch, toy_model

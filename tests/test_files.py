@@ -8,12 +8,12 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from keras_advrobust.files import any_path, write_text
+from keras_advrobust.utils.files import any_path, write_text
 
 HOLDER = """
 import sys
 from pathlib import Path
-from keras_advrobust.files import atomic_path
+from keras_advrobust.utils.files import atomic_path
 from keras_advrobust.reading import archives
 
 archives.unpacked(Path("set.zip"))

@@ -12,7 +12,7 @@ import keras_advrobust
 from benchmarks.gpu_kit import cap_pack, timing_pack
 from benchmarks.gpu_kit.host import arrays
 from benchmarks.gpu_kit.lowering import finish_pack
-from keras_advrobust.classification.data.phantoms import generate_phantoms
+from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import main
 
 needs_jax = pytest.mark.skipif("JAX_PYTHON" not in os.environ, reason="JAX_PYTHON is not set")

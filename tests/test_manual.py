@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from keras_advrobust.classification.data.phantoms import generate_phantoms
+from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import main
-from keras_advrobust.detection.data.shapes import generate_shapes
+from keras_advrobust.detection.data.synthetic import generate_shapes
 from tests.classification.data import writers
 
 ROOT = Path(__file__).parents[1]

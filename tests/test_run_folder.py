@@ -1,7 +1,7 @@
 import keras
 
-from keras_advrobust.files import write_text
 from keras_advrobust.run_folder import RunFolder
+from keras_advrobust.utils.files import write_text
 
 
 def test_a_branch_that_the_source_run_lacks_keeps_its_start(tmp_path):

@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras_advrobust.attacks import PGD, check_gradient_masking
 from keras_advrobust.detection import Detector
 from keras_advrobust.evaluation import Request, evaluate
-from keras_advrobust.exam import ExamData
-from keras_advrobust.tf32 import without_tf32
+from keras_advrobust.interfaces import EvalData
+from keras_advrobust.utils.runtime import without_tf32
 from tests.evaluation.toys import SIDE, SIZE, Patches, brightness_model, write_boxes
 from tests.training.toy_task import ToyTask, run_toy
 
@@ -31,7 +31,7 @@ def test_evaluation_and_its_gallery_do_without(tmp_path, monkeypatch):
     data, detector = write_boxes(tmp_path, images=3), Detector(Patches(2), {0: "a", 1: "b"}, SIZE)
     seen = watch(detector.network, monkeypatch)
     evaluate({"model": detector}, Request(data, "all", attacks=["fgsm"])).draw_gallery()
-    detector.score(detector.open_exam(ExamData(data, "all")).dataset)
+    detector.score(detector.make_evaluator(EvalData(data, "all")).dataset)
     assert set(seen) == {False}
     assert is_on()
 

@@ -18,18 +18,18 @@ from keras_advrobust.attacks.base import Batch
 from keras_advrobust.attacks.signed_gradient import LEVEL
 from keras_advrobust.classification.data.datasets import load_training_data
 from keras_advrobust.classification.data.pipeline import epoch_order
-from keras_advrobust.classification.data.slice_set import SliceSet
+from keras_advrobust.classification.data.samples import SliceSet
 from keras_advrobust.cli import config
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import write_json
-from keras_advrobust.reading.images import read_image
+from keras_advrobust.io.images import read_image
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.tf32 import without_tf32
 from keras_advrobust.training import train
 from keras_advrobust.training.history import History
 from keras_advrobust.training.loop import _phases
 from keras_advrobust.training.plan import plan_run
 from keras_advrobust.training.state import TrainingState
+from keras_advrobust.utils.files import write_json
+from keras_advrobust.utils.runtime import without_tf32
 
 from .host import arrays
 from .lowering import Lowering, named

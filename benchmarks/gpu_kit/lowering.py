@@ -120,8 +120,8 @@ def finish_pack(pack: Path, module: str) -> None:
     for source in "gpu_kit/__init__.py", "gpu_kit/host/*.py", "torch_peer/*.py":
         for path in (ROOT / "benchmarks").glob(source):
             _copy(path, pack / path.relative_to(ROOT / "benchmarks"))
-    for name in "keras_advrobust/__init__.py", "keras_advrobust/timing.py":
-        _copy(ROOT / name, pack / name)
+    for name in "__init__.py", "utils/__init__.py", "utils/timing.py":
+        _copy(ROOT / "keras_advrobust" / name, pack / "keras_advrobust" / name)
     (pack / "run.py").write_text(
         f"from pathlib import Path\n\nfrom gpu_kit.host.{module} import main\n\n"
         "main(Path(__file__).resolve().parent)\n"

@@ -14,9 +14,9 @@ from keras_advrobust.classification.data.datasets import load_training_data
 from keras_advrobust.classification.data.pipeline import training_batches
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.cli.workloads import TRAINING_WORKLOADS, WORKLOADS, Settings
-from keras_advrobust.detection.efficientdet import VARIANTS
-from keras_advrobust.timing import Step
+from keras_advrobust.detection.models.efficientdet import VARIANTS
 from keras_advrobust.training import Execution
+from keras_advrobust.utils.timing import Step
 
 from .host import arrays
 from .lowering import Lowering, named

@@ -12,7 +12,7 @@ import json
 
 import torch
 
-from keras_advrobust.timing import time_step
+from keras_advrobust.utils.timing import time_step
 
 from . import autoattack, classifiers, detectors, loading
 

@@ -8,7 +8,7 @@ import torch
 from pyautoattack import AutoAttack
 from torch.nn import functional
 
-from keras_advrobust.timing import Step
+from keras_advrobust.utils.timing import Step
 
 
 class Network(torch.nn.Module):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from keras_advrobust.timing import Step
+from keras_advrobust.utils.timing import Step
 
 TIMM_NAMES = {"visformer": "visformer_tiny", "deit": "deit_tiny_patch16_224"}
 RADIUS = 8 / 255

@@ -8,7 +8,7 @@ import torch
 from effdet.anchors import AnchorLabeler, Anchors
 from effdet.loss import DetectionLoss
 
-from keras_advrobust.timing import Step
+from keras_advrobust.utils.timing import Step
 
 RADIUS = 1 / 255
 BOXES_AT_512 = (50, 60, 200, 300), (300, 300, 400, 380)  # as in our own workload

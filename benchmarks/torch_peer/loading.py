@@ -14,7 +14,7 @@ from effdet.data.parsers.parser_config import CocoParserCfg
 from effdet.data.transforms import transforms_coco_train
 from torch.utils.data import DataLoader, RandomSampler
 
-from keras_advrobust.timing import Step
+from keras_advrobust.utils.timing import Step
 
 from .detectors import anchor_labeler, detector_config
 

@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.attacks import losses
-from keras_advrobust.attacks.ascent import evaluate_with_gradient
-from keras_advrobust.attacks.base import Batch, Report, SingleAttack
-from keras_advrobust.attacks.noise import uniform_noise
+from keras_advrobust.attacks.base import Batch, Report, SingleAttack, TargetedAttack
+from keras_advrobust.attacks.classifier import trace_for_any_batch
 from keras_advrobust.attacks.search import choose_rows, search
-from keras_advrobust.attacks.signed_gradient import signed_step
-from keras_advrobust.attacks.targeted import TargetedAttack
-from keras_advrobust.attacks.tracing import trace_for_any_batch
+from keras_advrobust.attacks.signed_gradient import (
+    evaluate_with_gradient,
+    signed_step,
+    uniform_noise,
+)
 from keras_advrobust.errors import UserError
 
 _MOMENTUM = 0.25

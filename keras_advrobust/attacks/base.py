@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,13 +12,74 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from keras_advrobust.attacks import inputs, losses
+from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.classifier import Classifier
 from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.errors import UserError
-from keras_advrobust.exam import Progress
-from keras_advrobust.settings import require_count
-from keras_advrobust.tf32 import without_tf32
+from keras_advrobust.interfaces import Progress
+from keras_advrobust.utils.runtime import without_tf32
+from keras_advrobust.utils.validation import require_count
+
+_ROUNDING = 1e-5  # resizing can overshoot [0, 1] by this much
+_SMALLEST_LIKELY_EPSILON = 0.1  # 8/255 and 16/255 are below it
+
+
+def checked_images(images: ArrayLike) -> np.ndarray:
+    """Returns a float32 copy, [N, H, W, C] in [0, 1]."""
+    array = np.asarray(images)
+    if array.ndim != 4 or not array.size:
+        raise UserError(
+            f"The images have shape {array.shape}. Pass at least one, as [count, height, width, "
+            "channels]; a single image is image[None]."
+        )
+    if array.dtype.kind in "iub":
+        raise UserError(
+            f"The images are {array.dtype}, but attacks need floats in [0, 1]. For 8-bit images, "
+            'pass images.astype("float32") / 255.'
+        )
+    array = array.astype(np.float32)
+    low, high = array.min(), array.max()
+    if np.isnan(low):
+        raise UserError("The images contain NaN. Remove or repair those images.")
+    if low < -_ROUNDING or high > 1 + _ROUNDING:
+        raise UserError(
+            f"The images range from {low:g} to {high:g}, but attacks need [0, 1]. Divide 8-bit "
+            "values by 255, and move any other scaling into the model as its first layer."
+        )
+    return np.clip(array, 0, 1, out=array)
+
+
+def checked_labels(labels: ArrayLike, image_count: int, class_count: int) -> np.ndarray:
+    """Turns class numbers [N] or [N, 1], or one-hot rows [N, classes], into int32 [N]."""
+    array = np.asarray(labels)
+    if array.shape == (image_count, class_count):
+        if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
+            raise UserError("The label rows are not one-hot. Pass labels.argmax(axis=1).")
+        array = array.argmax(1)
+    if array.shape not in ((image_count,), (image_count, 1)):
+        raise UserError(
+            f"The labels have shape {array.shape}. Pass {image_count} class numbers, one per "
+            f"image, or one-hot rows of shape {(image_count, class_count)}."
+        )
+    unknown = array[~np.isin(array, range(class_count))]
+    if unknown.size:
+        raise UserError(
+            f"The label {unknown.tolist()[0]!r} is no class of this model. Pass class numbers "
+            f"from 0 to {class_count - 1}."
+        )
+    return array.reshape(-1).astype(np.int32)
+
+
+def check_epsilon(epsilon: float) -> None:
+    if not 0 <= epsilon <= 255:
+        raise UserError(f"epsilon is {epsilon}. Give it in 8-bit levels, from 0 to 255.")
+    if 0 < epsilon < _SMALLEST_LIKELY_EPSILON:
+        warnings.warn(
+            f"epsilon counts 8-bit levels, so {epsilon:g} is almost no attack. "
+            f"Did you mean epsilon={epsilon * 255:.3g}?",
+            stacklevel=3,
+        )
+
 
 Report = Callable[[float], None]
 """Is told the share of one batch's work that is done."""
@@ -88,7 +150,7 @@ class Attack(abc.ABC):
             epsilon: The most that a value may change, in 8-bit levels: 8 is 8/255.
             progress: Is told the running round, such as "apgd_t 2/9", and its share that is done.
         """
-        inputs.check_epsilon(epsilon)
+        check_epsilon(epsilon)
         with without_tf32():
             return self._run(images, labels, epsilon, progress)
 
@@ -164,11 +226,11 @@ class _Tally:
     def __init__(
         self, classifier: Classifier, images: ArrayLike, labels: ArrayLike, batch_size: int
     ) -> None:
-        self.images = inputs.checked_images(images)
+        self.images = checked_images(images)
         self.logits = classifier.predict(self.images, batch_size)
         if np.isnan(self.logits).any():
             raise UserError("The model gives NaN on clean images. Check its weights.")
-        self.labels = inputs.checked_labels(labels, *self.logits.shape)
+        self.labels = checked_labels(labels, *self.logits.shape)
         self.found = self.images.copy()
         self.robust = self.logits.argmax(1) == self.labels
         self._classes_by_rank = np.argsort(-self.logits, axis=1, kind="stable").astype(np.int32)
@@ -212,3 +274,19 @@ class _Tally:
         self.logits[rows[worse]] = logits.numpy()[worse]
         self._margins[rows[worse]] = margins[worse]
         self.robust[rows[fooled]] = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TargetedAttack(SingleAttack):
+    """Runs once for each of the `targets` likeliest wrong classes. Any wrong answer counts."""
+
+    targets: int = 9
+
+    def rounds(self, class_count: int) -> list[int]:
+        ranks = range(1, min(self.targets, class_count - 1) + 1)
+        return list(ranks) * len(super().rounds(class_count))
+
+    def substitutions(self, class_count: int) -> list[str]:
+        if class_count > self.targets:
+            return []
+        return [f"{class_count} classes allow {class_count - 1} of the {self.targets} targets"]

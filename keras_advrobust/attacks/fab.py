@@ -9,11 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.attacks import losses
-from keras_advrobust.attacks.ascent import evaluate_with_gradient
-from keras_advrobust.attacks.base import Batch, Report
+from keras_advrobust.attacks.base import Batch, Report, TargetedAttack
+from keras_advrobust.attacks.classifier import trace_for_any_batch
 from keras_advrobust.attacks.search import choose_rows, largest_change, per_image, search
-from keras_advrobust.attacks.targeted import TargetedAttack
-from keras_advrobust.attacks.tracing import trace_for_any_batch
+from keras_advrobust.attacks.signed_gradient import evaluate_with_gradient
 
 _OVERSHOOT = 1.05
 _LARGEST_PULL_TO_ORIGINAL = 0.1

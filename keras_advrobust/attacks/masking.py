@@ -7,16 +7,15 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from keras_advrobust.attacks import inputs, losses
+from keras_advrobust.attacks import base, losses
 from keras_advrobust.attacks.apgd import APGD
-from keras_advrobust.attacks.ascent import input_gradient
 from keras_advrobust.attacks.base import Attack, AttackResult, Progress
-from keras_advrobust.attacks.classifier import HIDDEN_LOGITS, Classifier
+from keras_advrobust.attacks.classifier import HIDDEN_LOGITS, Classifier, trace_for_any_batch
 from keras_advrobust.attacks.pgd import FGSM
 from keras_advrobust.attacks.search import largest_change
+from keras_advrobust.attacks.signed_gradient import input_gradient
 from keras_advrobust.attacks.square import Square
-from keras_advrobust.attacks.tracing import trace_for_any_batch
-from keras_advrobust.tf32 import without_tf32
+from keras_advrobust.utils.runtime import without_tf32
 
 _APGD_STEPS = 30
 _SQUARE_QUERIES = 300
@@ -62,9 +61,9 @@ def check_gradient_masking(
         progress: Handed to the attacks.
     """
     classifier = Classifier.of(model)
-    images = inputs.checked_images(images)
+    images = base.checked_images(images)
     logits = classifier.predict(images, batch_size)
-    labels = inputs.checked_labels(labels, *logits.shape)
+    labels = base.checked_labels(labels, *logits.shape)
     constant = constant_answer(logits.argmax(1), labels)
     sample = np.random.default_rng(seed).permutation(len(images))[:sample_size]
     images, labels = images[sample], labels[sample]

@@ -8,11 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.attacks import losses
-from keras_advrobust.attacks.ascent import ascend
 from keras_advrobust.attacks.base import Batch, Report, SingleAttack
-from keras_advrobust.attacks.noise import random_signs, uniform_noise
-from keras_advrobust.attacks.signed_gradient import LEVEL
-from keras_advrobust.attacks.tracing import trace_for_any_batch
+from keras_advrobust.attacks.classifier import trace_for_any_batch
+from keras_advrobust.attacks.signed_gradient import LEVEL, random_signs, run_pgd, uniform_noise
 from keras_advrobust.errors import UserError
 
 
@@ -26,7 +24,7 @@ class _CrossEntropyAscent(SingleAttack):
             def objective(candidates: tf.Tensor) -> tf.Tensor:
                 return losses.log_odds_of_error(self.classifier.logits(candidates), batch.labels)
 
-            return ascend(
+            return run_pgd(
                 objective,
                 batch.images,
                 batch.project(start),

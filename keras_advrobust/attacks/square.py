@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.base import Batch, Report, SingleAttack
-from keras_advrobust.attacks.noise import random_signs
+from keras_advrobust.attacks.classifier import trace_for_any_batch
 from keras_advrobust.attacks.search import choose_rows, largest_change, search
-from keras_advrobust.attacks.tracing import trace_for_any_batch
+from keras_advrobust.attacks.signed_gradient import random_signs
 
 _FIRST_AREA = 0.8
 _STANDARD_QUERIES = 5000

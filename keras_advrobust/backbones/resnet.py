@@ -1,5 +1,6 @@
 """ResNet with bottleneck blocks, as a feature extractor."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint, conv_norm_pairs
+from keras_advrobust.errors import UserError
 from keras_advrobust.layers import recomputed
 from keras_advrobust.layers.conv import ConvNorm
 
@@ -95,3 +98,27 @@ def _conv_norm(inputs: int, outputs: int, name: str, **options: Any) -> ConvNorm
     return ConvNorm(
         inputs, outputs, name=name, initializer=initializer, symmetric_padding=True, **options
     )
+
+
+def load_resnet(backbone: ResNet, checkpoint: TimmCheckpoint) -> None:
+    # By name, as SE-ResNet and others hold every tensor that a plain ResNet asks for.
+    architecture = f"resnet{3 * len(backbone.blocks) + 2}"
+    if checkpoint.architecture != architecture:
+        raise UserError(
+            f"The weights {checkpoint.source} are a {checkpoint.architecture}'s. "
+            f"Set BACKBONE_WEIGHTS to a {architecture}'s."
+        )
+    names = [
+        f"layer{stage}.{repeat}"
+        for stage, length in enumerate(backbone.stage_lengths, start=1)
+        for repeat in range(length)
+    ]
+    conv_norm = functools.partial(conv_norm_pairs, checkpoint)
+    pairs = list(conv_norm(backbone.stem, "conv1", "bn1"))
+    for block, name in zip(backbone.blocks, names, strict=True):
+        for number, layer in enumerate([block.reduce, block.spatial, block.expand], start=1):
+            pairs += conv_norm(layer, f"{name}.conv{number}", f"{name}.bn{number}")
+        if block.shortcut is not None:
+            prefix = f"{name}.downsample"
+            pairs += conv_norm(block.shortcut, f"{prefix}.0", f"{prefix}.1")
+    checkpoint.assign(pairs)

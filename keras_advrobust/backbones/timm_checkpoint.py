@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from keras_advrobust.errors import UserError
+from keras_advrobust.layers.conv import Conv, ConvNorm
 
 WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 
@@ -89,3 +90,18 @@ def _locate(source: str, file_name: str) -> Path:
             f"BACKBONE_WEIGHTS to a folder with {WEIGHTS_FILE} and {CONFIG_FILE}, "
             "or to None to train from scratch."
         ) from error
+
+
+Pairs = Iterator[tuple[keras.Variable, np.ndarray]]
+
+
+def conv_pairs(checkpoint: TimmCheckpoint, layer: Conv, name: str) -> Pairs:
+    axes = (2, 3, 0, 1) if layer.depthwise else (2, 3, 1, 0)
+    yield layer.kernel, checkpoint.tensor(f"{name}.weight").transpose(axes)
+    if layer.bias is not None:
+        yield layer.bias, checkpoint.tensor(f"{name}.bias")
+
+
+def conv_norm_pairs(checkpoint: TimmCheckpoint, layer: ConvNorm, conv: str, norm: str) -> Pairs:
+    yield from conv_pairs(checkpoint, layer.conv, conv)
+    yield from checkpoint.batch_norm(layer.norm, norm)

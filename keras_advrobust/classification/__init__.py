@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from keras_advrobust.backbones.deit import DeiT
-from keras_advrobust.backbones.visformer import Visformer
-from keras_advrobust.classification.augmentations import (
+from keras_advrobust.classification.data.augmentation import (
     APRS,
     FACT,
     AutoAugment,
@@ -12,9 +10,8 @@ from keras_advrobust.classification.augmentations import (
     CutOut,
     Mixup,
 )
-from keras_advrobust.classification.curriculum import Curriculum
-from keras_advrobust.classification.data.phantoms import generate_phantoms
 from keras_advrobust.classification.data.preprocessing import Preprocessing
+from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.classification.methods.awp import AWP
 from keras_advrobust.classification.methods.cap import CAP
 from keras_advrobust.classification.methods.cross_entropy import (
@@ -23,9 +20,12 @@ from keras_advrobust.classification.methods.cross_entropy import (
     CleanTraining,
     FastAdversarialTraining,
 )
+from keras_advrobust.classification.methods.curriculum import Curriculum
 from keras_advrobust.classification.methods.hat import HAT
 from keras_advrobust.classification.methods.mma import MMA
 from keras_advrobust.classification.methods.trades import FAT, SCORE, TRADES
+from keras_advrobust.classification.models.deit import DeiT
+from keras_advrobust.classification.models.visformer import Visformer
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.classification.task import ClassificationTask
 

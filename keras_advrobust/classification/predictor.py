@@ -1,33 +1,41 @@
 """A trained classifier together with its classes and preprocessing."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from PIL import Image
 from scipy.special import softmax
 
 from keras_advrobust.attacks import PGD, Classifier
-from keras_advrobust.attacks.tracing import trace_for_any_batch
-from keras_advrobust.classification import scoring
+from keras_advrobust.attacks.classifier import trace_for_any_batch
+from keras_advrobust.classification import inference
 from keras_advrobust.classification.data import inputs
 from keras_advrobust.classification.data.datasets import load_evaluation_data
-from keras_advrobust.classification.data.preprocessing import Preprocessing
-from keras_advrobust.classification.exam import ClassificationExam, conventions
-from keras_advrobust.classification.file_batches import Loaded, file_batches
-from keras_advrobust.classification.saliency import draw_panels, overlay, saliency
-from keras_advrobust.classification.signatures import classifier_signatures
+from keras_advrobust.classification.data.inputs import INPUT_KINDS, is_volume
+from keras_advrobust.classification.data.loading import open_input
+from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSAL, Preprocessing
+from keras_advrobust.classification.drawing import draw_panels, overlay, saliency
+from keras_advrobust.classification.evaluator import ClassificationEvaluator, eval_spec
+from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
-from keras_advrobust.exam import Conventions, ExamData
-from keras_advrobust.files import any_path
-from keras_advrobust.input_keys import validation_overlap
-from keras_advrobust.interfaces import Metrics, Prediction, Signature
-from keras_advrobust.prediction.streams import answer_of, named_records
-from keras_advrobust.terminal import log, warn_of
+from keras_advrobust.evaluation.batching import pixels_in
+from keras_advrobust.interfaces import EvalData, EvalSpec, Metrics, Prediction, Signature
+from keras_advrobust.io.images import even_if_empty, read_each, why_refused
+from keras_advrobust.io.input_keys import validation_overlap
+from keras_advrobust.io.video import is_video
+from keras_advrobust.prediction.streams import answer_of, in_background, named_records, or_failure
+from keras_advrobust.utils.files import any_path
+from keras_advrobust.utils.prefetch import map_ahead
+from keras_advrobust.utils.terminal import log, warn_of
 
 _SLICES_DRAWN = 4
 
@@ -61,12 +69,12 @@ class SliceClassifier:
 
     def __post_init__(self) -> None:
         self.classifier = Classifier(self.network)
-        self._batch_size = scoring.batch_size(self.preprocessing.size)
+        self._batch_size = inference.batch_size(self.preprocessing.size)
         self.pgd = PGD(self.classifier, batch_size=self._batch_size)
         self._saliency = trace_for_any_batch(functools.partial(saliency, self.classifier))
 
     @classmethod
-    def from_metadata(cls, network: keras.Model, metadata: dict[str, Any]) -> "SliceClassifier":
+    def from_metadata(cls, network: keras.Model, metadata: dict[str, Any]) -> SliceClassifier:
         preprocessing = Preprocessing.from_json(metadata["preprocessing"])
         settings = metadata["epsilon"], metadata["renamed_classes"]
         seen = set(metadata["trained_on"]), set(metadata["validated_on"])
@@ -106,18 +114,18 @@ class SliceClassifier:
         for batch in file_batches(paths, self.preprocessing, self._batch_size):
             readable = [item.images for item in batch if isinstance(item, Loaded)]
             if readable:
-                logits = scoring.logits_of(self.classifier, np.concatenate(readable))
+                logits = inference.logits_of(self.classifier, np.concatenate(readable))
                 parts = iter(np.split(softmax(logits, -1), np.cumsum(list(map(len, readable)))))
             for item in batch:
                 yield self._prediction(item, next(parts)) if isinstance(item, Loaded) else item
 
     def draw(self, images: np.ndarray) -> Image.Image:
         """A row for each of [N, H, W, 3]: it and its saliency, and both after an attack."""
-        answers = scoring.logits_of(self.classifier, images).argmax(1)
+        answers = inference.logits_of(self.classifier, images).argmax(1)
         attacked = self.pgd(images, answers, epsilon=self.epsilon).images
         rows: list[list[tuple[str, np.ndarray]]] = [[] for _ in images]
         for title, batch in ("Clean", images), (f"PGD {self.epsilon:g}/255", attacked):
-            probabilities = softmax(scoring.logits_of(self.classifier, batch), -1)
+            probabilities = softmax(inference.logits_of(self.classifier, batch), -1)
             maps = self._saliency(batch, probabilities.argmax(1)).numpy()
             for row, image, chances, heat in zip(rows, batch, probabilities, maps, strict=True):
                 caption = f"{title}: {self.class_names[chances.argmax()]} {chances.max():.2f}"
@@ -128,10 +136,10 @@ class SliceClassifier:
         """The content of metrics.json. The options are `evaluation.Request`'s."""
         return evaluate({"model": self}, Request(data, split, **options)).as_metrics()
 
-    def conventions(self) -> Conventions:
-        return conventions(self.epsilon)
+    def eval_spec(self) -> EvalSpec:
+        return eval_spec(self.epsilon)
 
-    def open_exam(self, data: ExamData) -> ClassificationExam:
+    def make_evaluator(self, data: EvalData) -> ClassificationEvaluator:
         slices, problems = load_evaluation_data(
             any_path(data.path),
             self.preprocessing.with_window(data.window),
@@ -147,7 +155,7 @@ class SliceClassifier:
         )
         for problem in problems:
             log.warning(problem)
-        return ClassificationExam(self.classifier, self._saliency, slices, problems)
+        return ClassificationEvaluator(self.classifier, self._saliency, slices, problems)
 
     def signatures(self) -> Mapping[str, Signature]:
         return classifier_signatures(self.network, self.class_names, self.preprocessing)
@@ -166,3 +174,91 @@ class SliceClassifier:
             "class_name": self.class_names[int(probabilities.argmax())],
             "probabilities": dict(zip(self.class_names, probabilities.tolist(), strict=True)),
         }
+
+
+def classifier_signatures(
+    network: keras.Model, class_names: Sequence[str], preprocessing: Preprocessing
+) -> dict[str, Signature]:
+    image = tf.TensorSpec([*preprocessing.size, 3])
+    # One graph serves every signature. As in prediction, a final softmax is not applied twice.
+    logits_of = tf.function(
+        Classifier(network).logits, [tf.TensorSpec([None, *image.shape])], autograph=False
+    )
+    compared = ["probabilities", "logits"]
+
+    def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        logits = logits_of(images)
+        names = tf.gather(list(class_names), tf.argmax(logits, -1))
+        return {"probabilities": tf.nn.softmax(logits), "class_name": names, "logits": logits}
+
+    def from_bytes(encoded: tf.Tensor) -> dict[str, tf.Tensor]:
+        explain = functools.partial(why_refused, sixteen_bit_refusal=SIXTEEN_BIT_REFUSAL)
+        images, errors = read_each(encoded, preprocessing.from_bytes, explain)
+        answers, is_read = classify(images), errors == ""
+        # Not NaN, which a strict JSON parser would refuse along with the good rows.
+        return {
+            "probabilities": tf.where(is_read[:, None], answers["probabilities"], -1.0),
+            "class_name": tf.where(is_read, answers["class_name"], ""),
+            "logits": tf.where(is_read[:, None], answers["logits"], 0.0),
+            "error": errors,
+        }
+
+    def classifying(prepare: Callable[[tf.Tensor], tf.Tensor], spec: tf.TensorSpec) -> Signature:
+        def serve(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            return classify(tf.map_fn(prepare, inputs, fn_output_signature=image))
+
+        return Signature(even_if_empty(serve, spec), spec, compared)
+
+    encoded = tf.TensorSpec([None], tf.string, "image_bytes")
+    pixels = tf.TensorSpec([None] * 4, tf.uint8, "pixels")
+    hounsfield = tf.TensorSpec([None] * 3, tf.float32, "hounsfield")
+    return {
+        "serving_default": Signature(even_if_empty(from_bytes, encoded), encoded, compared),
+        "pixels": classifying(preprocessing.from_pixels, pixels),
+        "hounsfield": classifying(preprocessing.from_hounsfield, hounsfield),
+    }
+
+
+@dataclasses.dataclass
+class Loaded:
+    path: Path
+    images: np.ndarray  # float32 [slices, height, width, 3] in [0, 1]
+    slice_numbers: Sequence[int] | None  # of a volume
+
+
+def file_batches(
+    paths: Sequence[Path], preprocessing: Preprocessing, slices: int
+) -> Iterator[list[Loaded | Prediction]]:
+    """Whole inputs in order, enough to make `slices`. A bad file comes as its failed prediction."""
+    return in_background(_pack(_load_all(paths, preprocessing), slices))
+
+
+def _load_all(paths: Sequence[Path], preprocessing: Preprocessing) -> Iterator[Loaded | Prediction]:
+    load = functools.partial(or_failure, functools.partial(_load, preprocessing))
+    # Telling a volume may mean opening the file. If that fails, loading will say so.
+    for are_volumes, group in itertools.groupby(paths, lambda p: or_failure(is_volume, p) is True):
+        if are_volumes:  # one on each thread would take gigabytes
+            yield from map(load, group)
+        else:
+            yield from map_ahead(load, group, ahead=1, pixels=pixels_in)
+
+
+def _load(preprocessing: Preprocessing, path: Path) -> Loaded:
+    if is_video(path):
+        raise UserError(f"{path} is a video. A CT classifier takes {INPUT_KINDS}.")
+    with warn_of() as problems:
+        opened = open_input(path, preprocessing, problems)
+    numbers = opened.slice_numbers if is_volume(path) else None
+    return Loaded(path, opened.images(preprocessing), numbers)
+
+
+def _pack(items: Iterator[Loaded | Prediction], slices: int) -> Iterator[list[Loaded | Prediction]]:
+    batch, count = [], 0
+    for item in items:
+        batch.append(item)
+        count += len(item.images) if isinstance(item, Loaded) else 0
+        if count >= slices:
+            yield batch
+            batch, count = [], 0
+    if batch:
+        yield batch

@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.attacks.inputs import check_epsilon
+from keras_advrobust.attacks.base import check_epsilon
 from keras_advrobust.attacks.masking import constant_answer
-from keras_advrobust.backbones.attention_network import AttentionNetwork
-from keras_advrobust.backbones.deit import DeiT
-from keras_advrobust.backbones.visformer import Visformer
-from keras_advrobust.classification import scoring
-from keras_advrobust.classification.augmentations import Augmentation
-from keras_advrobust.classification.curriculum import Curriculum
+from keras_advrobust.classification import inference
+from keras_advrobust.classification.data.augmentation import SampleAugmentation
 from keras_advrobust.classification.data.datasets import TrainingData, load_training_data
 from keras_advrobust.classification.data.loading import load_input
 from keras_advrobust.classification.data.pipeline import training_batches
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.splits import KnownSplits
+from keras_advrobust.classification.methods.curriculum import Curriculum
+from keras_advrobust.classification.models.deit import DeiT
+from keras_advrobust.classification.models.network import AttentionNetwork
+from keras_advrobust.classification.models.visformer import Visformer
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import any_path
-from keras_advrobust.interfaces import InputContext, Metrics, Stage, TrainingInputs
+from keras_advrobust.interfaces import InputContext, Metrics, TrainingInputs, TrainingStage
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.settings import require_count, require_data
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.files import any_path
+from keras_advrobust.utils.terminal import log
+from keras_advrobust.utils.validation import require_count, require_data
 
 _PICTURES = 4
 
@@ -67,7 +67,7 @@ class ClassificationTask:
         init_from: str | Path | None = None,
         epsilon: float = 8.0,
         curriculum: Curriculum | None = None,
-        augmentation: Augmentation | None = None,
+        augmentation: SampleAugmentation | None = None,
         helper_from: str | Path | None = None,
         flip: bool = True,
         validation_slices: int = 2000,
@@ -160,11 +160,11 @@ class ClassificationTask:
 
     def validate(self) -> Metrics:
         slices, predictor = self.validation_set, self.predictor
-        logits = scoring.logits_of_chunks(predictor.classifier, scoring.chunks(slices))
-        attacked = scoring.attack_chunks(
-            predictor.pgd, scoring.chunks(slices), predictor.epsilon, lambda *_: None
+        logits = inference.logits_of_chunks(predictor.classifier, inference.chunks(slices))
+        attacked = inference.attack_chunks(
+            predictor.pgd, inference.chunks(slices), predictor.epsilon, lambda *_: None
         )
-        clean, pgd = (scoring.metrics_of(values, slices) for values in (logits, attacked.logits))
+        clean, pgd = (inference.metrics_of(values, slices) for values in (logits, attacked.logits))
         collapse = constant_answer(logits.argmax(1), slices.labels)
         if collapse["suspicious"]:
             name = slices.class_names[int(np.bincount(logits.argmax(1)).argmax())]
@@ -183,7 +183,7 @@ class ClassificationTask:
         }
 
     def write_summaries(self, batch: object) -> None:
-        images, _ = next(scoring.chunks(self.validation_set.at_most(_PICTURES)))
+        images, _ = next(inference.chunks(self.validation_set.at_most(_PICTURES)))
         tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
 
     def _use(self, data: TrainingData) -> None:
@@ -195,7 +195,7 @@ class ClassificationTask:
         self.validation_set = data.val.at_most(self._validation_slices)
         self.predictor.trained_on = data.train.input_keys() | self._inherited
         self.predictor.validated_on = data.val.input_keys()
-        self.stages: Sequence[Stage] = self._make_stages(self.training_size)
+        self.stages: Sequence[TrainingStage] = self._make_stages(self.training_size)
 
 
 def _known_splits(

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import logging
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,12 @@ from typing import Any
 
 from absl import flags
 
+from keras_advrobust.cli.messages import show_messages
 from keras_advrobust.cli.out_of_memory import explaining_out_of_memory
 from keras_advrobust.cli.process import prepare_process, stopping_cleanly
 from keras_advrobust.errors import UserError, message_of
-from keras_advrobust.files import clear_leftovers
-from keras_advrobust.terminal import console, log
+from keras_advrobust.utils.files import clear_leftovers
+from keras_advrobust.utils.terminal import log
 
 COMMANDS = ("train", "evaluate", "predict", "export", "check_data", "import_weights", "benchmark")
 _USER_ERROR = 2
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command.__doc__, *values.get_help(include_special_flags=False).split("\n")[2:], sep="\n"
         )
         return 0
-    _show_messages()
+    show_messages(values)
     try:
         _, *positional = values([name, *rest])
         if len(positional) != getattr(command, "POSITIONAL_ARGUMENTS", 0):
@@ -78,20 +78,6 @@ def _on_strategy(strategy: Any) -> Iterator[None]:
         ) from error
 
 
-class _ConsoleHandler(logging.Handler):
-    """Prints above a progress bar, not through it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        text = f"Warning: {record.getMessage()}" if is_warning else record.getMessage()
-        console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
-
-
-def _show_messages() -> None:
-    log.handlers, log.propagate = [_ConsoleHandler()], False
-    log.setLevel(logging.INFO)
-
-
 def _fail(message: str) -> int:
-    console.print(f"Error: {message}", style="red", soft_wrap=True)
+    log.error(message)
     return _USER_ERROR

@@ -10,7 +10,7 @@ import json
 from absl import flags
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.timing import time_step
+from keras_advrobust.utils.timing import time_step
 
 POSITIONAL_ARGUMENTS = 1
 

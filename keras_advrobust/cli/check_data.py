@@ -11,14 +11,14 @@ from absl import flags
 from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.tables import print_table
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.files import write_json
-from keras_advrobust.reading.output_folder import (
+from keras_advrobust.io.output_folder import (
     JPEG_QUALITY,
     OutputFolder,
     is_encoded_as_our_pictures,
 )
-from keras_advrobust.settings import height_and_width
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.files import write_json
+from keras_advrobust.utils.terminal import log
+from keras_advrobust.utils.validation import height_and_width
 
 USES_GPU = False
 _DEFAULT_CONFIG = "finetune.gin"
@@ -67,13 +67,13 @@ def _output(values: flags.FlagValues) -> OutputFolder:
 
 def _check_detection(values: flags.FlagValues) -> None:
     from keras_advrobust.cli import config
-    from keras_advrobust.detection.data import record_writer
+    from keras_advrobust.detection.data.formats import tfrecord
     from keras_advrobust.detection.data.inspection import Inspection
 
     config.parse(values.gin_file or [_DEFAULT_CONFIG], values.gin_params)
     network = config.detector_class("The data has boxes")(1)
     if values.tfrecords:
-        record_writer.require_no_records(values.tfrecords)
+        tfrecord.require_no_records(values.tfrecords)
     inspection = Inspection.of(values.data, values.split, values.images)
     first_split = next(iter(inspection.splits.values()))  # the training split, if there is one
     inspection.check_anchors(*_anchors(network, first_split))
@@ -81,7 +81,7 @@ def _check_detection(values: flags.FlagValues) -> None:
     if fatal := [problem for problem in inspection.problems if problem.is_fatal]:
         raise UserError(str(fatal[0]))
     if values.tfrecords:
-        shards = record_writer.write_records(inspection.splits, values.tfrecords)
+        shards = tfrecord.write_records(inspection.splits, values.tfrecords)
         log.info(f"Wrote {len(shards)} shards. Train on them with --data={values.tfrecords}.")
 
 
@@ -101,8 +101,8 @@ def _anchors(network: Any, training_set: Any) -> tuple[Any, tuple[int, int]]:
 
 def _check_classification(values: flags.FlagValues, label_formats: str) -> None:
     from keras_advrobust.classification.data import datasets
+    from keras_advrobust.classification.data.inspection import draw_samples
     from keras_advrobust.classification.data.preprocessing import Preprocessing
-    from keras_advrobust.classification.data.samples import draw_samples
 
     for name in "tfrecords", "gin_file", "gin_params":
         if values[name].value:

@@ -8,7 +8,7 @@ from absl import flags
 
 import keras_advrobust
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import AnyPath, any_path
+from keras_advrobust.utils.files import AnyPath, any_path
 
 
 @dataclasses.dataclass

@@ -16,9 +16,9 @@ import keras
 import keras_advrobust
 from keras_advrobust import classification, detection, training
 from keras_advrobust.errors import UserError, did_you_mean, message_of
-from keras_advrobust.files import AnyPath, any_path
 from keras_advrobust.interfaces import Task
-from keras_advrobust.settings import require_count
+from keras_advrobust.utils.files import AnyPath, any_path
+from keras_advrobust.utils.validation import require_count
 
 _PACKAGE = Path(keras_advrobust.__file__).parent
 SHIPPED = next(p for p in (_PACKAGE / "gin_configs", _PACKAGE.parent / "gin_configs") if p.is_dir())

@@ -14,8 +14,8 @@ from absl import flags
 import keras_advrobust
 from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.tables import print_evaluation
-from keras_advrobust.files import write_json, write_text
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.files import write_json, write_text
+from keras_advrobust.utils.terminal import log
 
 _METRICS, _REPORT, _CELLS = "metrics.json", "report.html", "cells"
 
@@ -55,7 +55,7 @@ def run(values: flags.FlagValues) -> None:
     from keras_advrobust.distributed import is_chief
     from keras_advrobust.evaluation import Request, evaluate, short_names
     from keras_advrobust.evaluation.cache import is_cell_file
-    from keras_advrobust.reading.output_folder import OutputFolder
+    from keras_advrobust.io.output_folder import OutputFolder
     from keras_advrobust.reporting.report import is_report, render_report
 
     common_flags.require_output_folder(values)

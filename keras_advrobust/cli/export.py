@@ -4,7 +4,7 @@ from absl import flags
 
 from keras_advrobust.cli import common_flags
 from keras_advrobust.cli.process import muted
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 
 USES_GPU = False
 
@@ -16,7 +16,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    from keras_advrobust.serving.export import export
+    from keras_advrobust.serving.saved_model import export
 
     common_flags.require_output_folder(values)
     predictor = common_flags.load_predictor(values)

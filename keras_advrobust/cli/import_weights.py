@@ -3,7 +3,7 @@
 from absl import flags
 
 from keras_advrobust.cli import common_flags
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 
 USES_GPU = False
 
@@ -21,9 +21,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     from keras_advrobust.cli import config
-    from keras_advrobust.detection.pretrained import from_google_checkpoint
+    from keras_advrobust.detection.models.pretrained import from_google_checkpoint
     from keras_advrobust.run_folder import RunFolder
-    from keras_advrobust.settings import height_and_width
+    from keras_advrobust.utils.validation import height_and_width
 
     text = config.parse(values.gin_file, values.gin_params)
     make_network = config.detector_class("The checkpoint holds a detector")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_advrobust.errors import Interrupted
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _SECONDS_TO_CLEAN_UP = 3.0
@@ -33,7 +33,7 @@ def prepare_process(
     with muted() if is_quiet else contextlib.nullcontext():
         import tensorflow as tf
 
-        from keras_advrobust.distributed import cards
+        from keras_advrobust.distributed import gpus
         from keras_advrobust.distributed.strategies import make_strategy
 
         if not uses_gpu:
@@ -41,7 +41,7 @@ def prepare_process(
                 tf.config.set_visible_devices([], "GPU")
         available = len(tf.config.get_visible_devices("GPU"))
         chosen = make_strategy(strategy, tpu, batch_size)
-        cure = cards.cure_for_unused_gpu() if uses_gpu and strategy != "tpu" else None
+        cure = gpus.unused_gpu_hint() if uses_gpu and strategy != "tpu" else None
         if chosen.num_replicas_in_sync > 1:  # a cluster's own handler would swallow it
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if is_quiet:

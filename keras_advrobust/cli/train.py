@@ -7,7 +7,7 @@ from absl import flags
 
 from keras_advrobust.cli import common_flags
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 
 
 def define_flags(values: flags.FlagValues) -> None:

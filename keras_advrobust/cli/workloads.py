@@ -19,19 +19,19 @@ from keras_advrobust.detection import (
     assign_targets,
     training_batches,
 )
-from keras_advrobust.detection.data.splits import open_for_evaluation
-from keras_advrobust.detection.efficientdet import VARIANTS
-from keras_advrobust.detection.network import DetectionNetwork
+from keras_advrobust.detection.data.datasets import open_for_evaluation
+from keras_advrobust.detection.models.efficientdet import VARIANTS
+from keras_advrobust.detection.models.network import DetectionNetwork
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import scratch_folder
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.precision import set_precision
 from keras_advrobust.layers.split_batch_norm import with_all_branches
-from keras_advrobust.serving.export import write_saved_model
+from keras_advrobust.serving.saved_model import write_saved_model
 from keras_advrobust.step import TrainingStep
-from keras_advrobust.timing import Step
 from keras_advrobust.training import Execution, Optimization
 from keras_advrobust.training.state import Phase, TrainingState
+from keras_advrobust.utils.files import scratch_folder
+from keras_advrobust.utils.timing import Step
 
 _CLASSIFIERS = {"visformer": Visformer, "deit": DeiT}
 _RETINANET_SIDE = 640

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_advrobust.corruptions import blur, digital, noise, weather
-from keras_advrobust.corruptions.frost import find_photographs, frost
+from keras_advrobust.corruptions.weather import find_photographs, frost
 from keras_advrobust.errors import UserError, did_you_mean
 
 # A function takes uint8 [H, W] or [H, W, 3], a generator, and one value from each list.

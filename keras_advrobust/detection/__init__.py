@@ -1,16 +1,16 @@
 """Object detection: EfficientDet, RetinaNet and Det-AdvProp."""
 
+from keras_advrobust.detection.anchors import assign_targets
+from keras_advrobust.detection.data.datasets import open_for_training
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
-from keras_advrobust.detection.data.shapes import generate_shapes
-from keras_advrobust.detection.data.splits import open_for_training
-from keras_advrobust.detection.det_advprop import DetAdvProp
-from keras_advrobust.detection.detector import Detector
-from keras_advrobust.detection.efficientdet import EfficientDet
-from keras_advrobust.detection.losses import DetectionLoss, QualityLoss
-from keras_advrobust.detection.max_max_attack import MaxMaxAttack
-from keras_advrobust.detection.pretrained import from_imagenet
-from keras_advrobust.detection.retinanet import RetinaNet
-from keras_advrobust.detection.targets import assign_targets
+from keras_advrobust.detection.data.synthetic import generate_shapes
+from keras_advrobust.detection.methods.det_advprop import DetAdvProp
+from keras_advrobust.detection.methods.losses import DetectionLoss, QualityLoss
+from keras_advrobust.detection.methods.max_max_attack import MaxMaxAttack
+from keras_advrobust.detection.models.efficientdet import EfficientDet
+from keras_advrobust.detection.models.pretrained import from_imagenet
+from keras_advrobust.detection.models.retinanet import RetinaNet
+from keras_advrobust.detection.predictor import Detector
 from keras_advrobust.detection.task import DetectionTask
 
 # What a config can set up, each with the arguments that the code passes itself.

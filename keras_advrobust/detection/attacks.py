@@ -5,14 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.attacks.ascent import ascend
-from keras_advrobust.attacks.noise import uniform_noise
 from keras_advrobust.attacks.pgd import PGD
-from keras_advrobust.attacks.signed_gradient import LEVEL, project
+from keras_advrobust.attacks.signed_gradient import LEVEL, project, run_pgd, uniform_noise
+from keras_advrobust.detection.anchors import Targets
 from keras_advrobust.detection.inference import Inference, Prepared
-from keras_advrobust.detection.losses import LOSSES
-from keras_advrobust.detection.targets import Targets
-from keras_advrobust.exam import Cell
+from keras_advrobust.detection.methods.losses import LOSSES
+from keras_advrobust.interfaces import Condition
 
 _TERMS = {"total": (0, 1), "class": (0,), "box": (1,)}  # of `DetectionLoss`'s pair
 ATTACKS = ("fgsm", "fgsm_class", "fgsm_box", "pgd", "pgd_class", "pgd_box")
@@ -25,7 +23,7 @@ class DetectorAttack(NamedTuple):
     random_start: bool
 
     @classmethod
-    def of(cls, cell: Cell) -> "DetectorAttack":
+    def of(cls, cell: Condition) -> "DetectorAttack":
         method, _, loss = str(cell.attack).partition("_")
         if method == "fgsm":
             return cls(loss or "total", 1, 1.0, False)
@@ -58,7 +56,7 @@ class DetectorAttack(NamedTuple):
 
         start = project(beginning["start"], canvases, radius)
         step_size = self.step_share * radius
-        return ascend(
+        return run_pgd(
             objective, canvases, start, radius=radius, step_size=step_size, steps=self.steps
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from keras_advrobust.lettering import text_picture
+from keras_advrobust.utils.fonts import text_picture
 
 _GOLDEN_TURN = 0.618034  # gives neighbouring class ids distant hues
 

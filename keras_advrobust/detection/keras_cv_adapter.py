@@ -6,9 +6,9 @@ import keras
 import keras_cv
 import tensorflow as tf
 
-from keras_advrobust.detection.det_advprop import DetAdvProp
-from keras_advrobust.detection.losses import DetectionLoss, Outputs
-from keras_advrobust.detection.targets import Targets
+from keras_advrobust.detection.anchors import Targets
+from keras_advrobust.detection.methods.det_advprop import DetAdvProp
+from keras_advrobust.detection.methods.losses import DetectionLoss, Outputs
 from keras_advrobust.errors import UserError
 from keras_advrobust.step import Logs
 

@@ -10,33 +10,35 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.detection import pretrained
-from keras_advrobust.detection.attack_probe import AttackProbe
+from keras_advrobust.detection.anchors import Targets
 from keras_advrobust.detection.data import anchor_fit
-from keras_advrobust.detection.data.class_subset import select_classes, without_empty_images
-from keras_advrobust.detection.data.dataset import DetectionSet
+from keras_advrobust.detection.data.datasets import open_for_training
 from keras_advrobust.detection.data.pipeline import Augmentation, training_batches
-from keras_advrobust.detection.data.problems import unreadable_names
-from keras_advrobust.detection.data.splits import open_for_training
-from keras_advrobust.detection.det_advprop import DetAdvProp
-from keras_advrobust.detection.detection_limit import detection_limit
-from keras_advrobust.detection.detector import Detector
+from keras_advrobust.detection.data.samples import (
+    DetectionSet,
+    select_classes,
+    without_empty_images,
+)
 from keras_advrobust.detection.drawing import draw_detections
-from keras_advrobust.detection.efficientdet import EfficientDet
-from keras_advrobust.detection.head_training import HeadTraining
-from keras_advrobust.detection.losses import QualityLoss
-from keras_advrobust.detection.network import DetectionNetwork
-from keras_advrobust.detection.targets import Targets
+from keras_advrobust.detection.inference import detection_limit
+from keras_advrobust.detection.methods.attack_probe import AttackProbe
+from keras_advrobust.detection.methods.det_advprop import DetAdvProp, HeadTraining
+from keras_advrobust.detection.methods.losses import QualityLoss
+from keras_advrobust.detection.models import pretrained
+from keras_advrobust.detection.models.efficientdet import EfficientDet
+from keras_advrobust.detection.models.network import DetectionNetwork
+from keras_advrobust.detection.predictor import Detector
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import any_path, local_copy
-from keras_advrobust.input_keys import Keys
-from keras_advrobust.interfaces import InputContext, Metrics, Stage, TrainingInputs
+from keras_advrobust.interfaces import InputContext, Metrics, TrainingInputs, TrainingStage
+from keras_advrobust.io import images as image_files
+from keras_advrobust.io.input_keys import Keys
+from keras_advrobust.io.problems import unreadable_names
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.split_batch_norm import with_all_branches
-from keras_advrobust.reading import images as image_files
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.settings import height_and_width, require_count, require_data
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.files import any_path, local_copy
+from keras_advrobust.utils.terminal import log
+from keras_advrobust.utils.validation import height_and_width, require_count, require_data
 
 SMALL_SET = 10_000  # images
 _PICTURES = 4
@@ -146,9 +148,11 @@ class DetectionTask:
 
         self.model = make_model(network)
         self._probe = AttackProbe(self.model)
-        self.stages = [Stage("detection", lambda steps: self.model)]
+        self.stages = [TrainingStage("detection", lambda steps: self.model)]
         if head_share and backbone_weights and run is None:
-            self.stages.insert(0, Stage("head", lambda steps: HeadTraining(self.model), head_share))
+            self.stages.insert(
+                0, TrainingStage("head", lambda steps: HeadTraining(self.model), head_share)
+            )
         if run is not None and run.restore_auxiliary(self.model.auxiliary_weights):
             log.info(f"Restored the auxiliary BatchNorm branch from {run.path}.")
         # A backbone that starts from scratch needs the full learning rate.

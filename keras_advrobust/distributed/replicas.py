@@ -5,9 +5,10 @@ Outside one, there is a single replica.
 
 import contextlib
 import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -92,7 +93,7 @@ def first_sample(local_size: int | tf.Tensor) -> int | tf.Tensor:
     return 0 if replica_count() == 1 else replica_id() * local_size
 
 
-def total(tensors: Nest) -> Nest:
+def all_reduce_sum(tensors: Nest) -> Nest:
     """Sums a nest of float32 tensors over the replicas, in one exchange.
 
     Not allowed in `tf.cond`, a loop or a nested function, unless that function is `linked`.
@@ -109,13 +110,13 @@ def total(tensors: Nest) -> Nest:
 
 def global_size(images: tf.Tensor) -> tf.Tensor:
     """The number of images on all replicas, as float32."""
-    return total(tf.cast(tf.shape(images)[0], tf.float32))
+    return all_reduce_sum(tf.cast(tf.shape(images)[0], tf.float32))
 
 
 def stacked(tensor: tf.Tensor) -> tf.Tensor:
     """Every replica's value, as [replicas, ...]. Unlike `all_gather`, it has a gradient."""
     rows = tf.one_hot(first_sample(1), replica_count(), dtype=tensor.dtype)
-    return total(tf.reshape(rows, [-1] + [1] * tensor.shape.rank) * tensor)
+    return all_reduce_sum(tf.reshape(rows, [-1] + [1] * tensor.shape.rank) * tensor)
 
 
 def _all_reduce(tensor: tf.Tensor) -> tf.Tensor:
@@ -139,3 +140,43 @@ def _all_reduce(tensor: tf.Tensor) -> tf.Tensor:
         return result, summed
 
     return summed(tensor)
+
+
+def run_distributed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `function` share its batch among the replicas of the strategy in scope at each call.
+
+    Its arguments are nests of tensors [B, ...] or scalars, and it returns a nest of [B, ...] whose
+    rows do not depend on each other. Every worker must make the same calls, and gets all the rows.
+    """
+
+    @functools.cache
+    def compiled_for(strategy: tf.distribute.Strategy) -> Callable[..., Any]:
+        run = functools.partial(_run, strategy, function)
+        return tf.function(run, autograph=False, reduce_retracing=True)
+
+    def call(*arguments: Any) -> Any:
+        strategy = tf.distribute.get_strategy()
+        if strategy.num_replicas_in_sync == 1 or not tf.distribute.in_cross_replica_context():
+            return function(*arguments)
+        return compiled_for(strategy)(tf.nest.map_structure(tf.convert_to_tensor, arguments))
+
+    return call
+
+
+def _run(strategy: tf.distribute.Strategy, function: Callable[..., Any], arguments: Any) -> Any:
+    size = next(tf.shape(x)[0] for x in tf.nest.flatten(arguments) if x.shape.rank)
+    share = -(-size // strategy.num_replicas_in_sync)
+
+    def part_for(context: tf.distribute.experimental.ValueContext) -> Any:
+        # Shares must be equal, so the last sample fills the gap. Its copies are cut off below.
+        rows = tf.minimum(context.replica_id_in_sync_group * share + tf.range(share), size - 1)
+        return tf.nest.map_structure(lambda x: tf.gather(x, rows) if x.shape.rank else x, arguments)
+
+    def gather(parts: Any) -> tf.Tensor:
+        dtype = strategy.experimental_local_results(parts)[0].dtype
+        if dtype.is_bool:  # no collective takes them
+            parts = strategy.run(lambda part: tf.cast(part, tf.int32), (parts,))
+        return tf.cast(strategy.gather(parts, 0)[:size], dtype)
+
+    parts = strategy.experimental_distribute_values_from_function(part_for)
+    return tf.nest.map_structure(gather, strategy.run(function, parts))

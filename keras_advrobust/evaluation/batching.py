@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL.TiffImagePlugin import TiffImageFile
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.reading.image_header import read_header
+from keras_advrobust.io.image_header import read_header
 
 
 def images_per_batch(image_size: Sequence[int], max_pixels: int, max_images: int) -> int:

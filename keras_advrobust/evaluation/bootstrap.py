@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_advrobust.exam import Metrics, Outcome
+from keras_advrobust.interfaces import EvalResult, Metrics
 
 RESAMPLES = 1000
 _BLOCK = 50  # resamples in memory at once
@@ -18,7 +18,7 @@ _BLOCK = 50  # resamples in memory at once
 Tree = dict[str, Any]
 
 
-def resample(outcome: Outcome, groups: Sequence[str]) -> dict[str, np.ndarray]:
+def resample(outcome: EvalResult, groups: Sequence[str]) -> dict[str, np.ndarray]:
     """Each score [RESAMPLES] when the groups are drawn with replacement. NaN is undefined."""
     names, group_of = np.unique(list(groups), return_inverse=True)
     random, blocks = np.random.default_rng(0), []

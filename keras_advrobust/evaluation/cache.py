@@ -9,19 +9,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from keras_advrobust.distributed import from_each_worker, is_chief
-from keras_advrobust.exam import Exam, Metrics
-from keras_advrobust.files import write_text
-from keras_advrobust.interfaces import Predictor
+from keras_advrobust.interfaces import Evaluator, Metrics, Predictor
+from keras_advrobust.utils.files import write_text
 
 _PACKAGE = Path(__file__).parents[1]
 _PRESENTATION = ("cli", "reporting")
 
 
-class CellCache:
+class ResultCache:
     """The cells of one model on one test set. With no folder, nothing is kept."""
 
-    def __init__(self, folder: Path | None, model: Predictor, exam: Exam) -> None:
-        self._folder = folder and folder / digest(_ingredients(model, exam))
+    def __init__(self, folder: Path | None, model: Predictor, evaluator: Evaluator) -> None:
+        self._folder = folder and folder / digest(_ingredients(model, evaluator))
         self._writes = is_chief()
 
     def read(self, key: object) -> Metrics | None:
@@ -52,12 +51,12 @@ def _file_name(key: object) -> str:
     return f"{digest([repr(key).encode()])}.json"
 
 
-def _ingredients(model: Predictor, exam: Exam) -> Iterator[bytes]:
+def _ingredients(model: Predictor, evaluator: Evaluator) -> Iterator[bytes]:
     yield _source_digest().encode()
-    yield json.dumps([model.metadata(), list(exam.keys), list(exam.groups)]).encode()
+    yield json.dumps([model.metadata(), list(evaluator.keys), list(evaluator.groups)]).encode()
     yield model.network.to_json().encode()
     yield from (weight.numpy().tobytes() for weight in model.network.weights)
-    yield from exam.contents()
+    yield from evaluator.contents()
 
 
 @functools.cache

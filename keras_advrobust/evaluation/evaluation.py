@@ -9,21 +9,19 @@ from pathlib import Path, PurePath
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import bootstrap
-from keras_advrobust.evaluation.plan import Plan, Request, make_plan
-from keras_advrobust.evaluation.seating import at_most, seat
+from keras_advrobust.evaluation.jobs import at_most, check_masking, make_jobs, sweep
+from keras_advrobust.evaluation.plan import EvalPlan, Request, make_plan
 from keras_advrobust.evaluation.summary import summarize
-from keras_advrobust.evaluation.sweep import audit, sweep
-from keras_advrobust.exam import Cell, Exam, ExamData, Metrics, Panel
-from keras_advrobust.interfaces import Predictor
+from keras_advrobust.interfaces import Condition, EvalData, Evaluator, Metrics, Panel, Predictor
 from keras_advrobust.layers.precision import precision
-from keras_advrobust.terminal import log, track
-from keras_advrobust.tf32 import without_tf32
+from keras_advrobust.utils.runtime import without_tf32
+from keras_advrobust.utils.terminal import log, track
 
 _GALLERY_IMAGES = 3
 _GALLERY_CORRUPTIONS = ("gaussian_noise", "motion_blur", "fog")
 _GALLERY_SEVERITY = 3
 
-Gallery = dict[str, dict[Cell, list[Panel]]]
+Gallery = dict[str, dict[Condition, list[Panel]]]
 """By model and cell, the panels of the same few images."""
 
 
@@ -38,8 +36,8 @@ class Evaluation:
 
     models: dict[str, Metrics]
     differences: dict[str, Metrics]
-    plan: Plan
-    exams: dict[str, Exam]
+    plan: EvalPlan
+    evaluators: dict[str, Evaluator]
 
     def as_metrics(self) -> Metrics:
         """The content of metrics.json."""
@@ -51,15 +49,15 @@ class Evaluation:
     @without_tf32()
     def draw_gallery(self) -> Gallery:
         """Runs each model on a few images: clean, under some corruptions, and attacked."""
-        by_name: dict[str | None, Cell] = {}
+        by_name: dict[str | None, Condition] = {}
         for cell in sorted(self.plan.corrupted, key=lambda c: abs(c.severity - _GALLERY_SEVERITY)):
             by_name.setdefault(cell.corruption, cell)
         corrupted = sorted(by_name.values(), key=lambda c: c.corruption not in _GALLERY_CORRUPTIONS)
         attacked = sorted(self.plan.attacked, key=lambda cell: cell.attack != "pgd")
-        cells = [Cell(), *corrupted[: len(_GALLERY_CORRUPTIONS)], *attacked[:1]]
+        cells = [Condition(), *corrupted[: len(_GALLERY_CORRUPTIONS)], *attacked[:1]]
         gallery = {}
-        for name, exam in track(self.exams.items(), "Drawing", len(self.exams)):
-            few = at_most(exam, _GALLERY_IMAGES)
+        for name, evaluator in track(self.evaluators.items(), "Drawing", len(self.evaluators)):
+            few = at_most(evaluator, _GALLERY_IMAGES)
             gallery[name] = {cell: few.illustrate(cell) for cell in cells}
         return gallery
 
@@ -81,14 +79,14 @@ def evaluate(
 
 
 def _evaluate(
-    models: Mapping[str, Predictor], request: Request, plan: Plan, cache: Path | None
+    models: Mapping[str, Predictor], request: Request, plan: EvalPlan, cache: Path | None
 ) -> Evaluation:
     trained_on = set().union(*(model.trained_on for model in models.values()))
     validated_on = set().union(*(model.validated_on for model in models.values()))
 
     images = Path(request.images) if request.images else None
-    data = ExamData(request.data, request.split, images, trained_on, request.window, validated_on)
-    seat_on = functools.partial(seat, models, request.max_images, cache)
+    data = EvalData(request.data, request.split, images, trained_on, request.window, validated_on)
+    seat_on = functools.partial(make_jobs, models, request.max_images, cache)
     main = seat_on(data, plan.main_cells())
     shifted = {
         name: seat_on(
@@ -98,12 +96,12 @@ def _evaluate(
         )
         for name, path in zip(short_names(request.shifted), request.shifted, strict=True)
     }
-    sweep([sitting for test_set in (main, *shifted.values()) for sitting in test_set.values()])
+    sweep([job for test_set in (main, *shifted.values()) for job in test_set.values()])
 
     trees = {}
-    for name, sitting in main.items():
+    for name, job in main.items():
         others = {title: test_set[name] for title, test_set in shifted.items()}
-        trees[name] = summarize(plan, sitting, others) | audit(sitting, plan.attacked)
+        trees[name] = summarize(plan, job, others) | check_masking(job, plan.attacked)
         for finding in trees[name].get("masking_checks", ()):
             if finding["suspicious"]:
                 log.warning(f"{name}: {finding['message']}")
@@ -115,7 +113,7 @@ def _evaluate(
         },
         {name: bootstrap.differences(trees[name], trees[baseline]) for name in rivals},
         plan,
-        {name: sitting.exam for name, sitting in main.items()},
+        {name: job.evaluator for name, job in main.items()},
     )
 
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from keras_advrobust import corruptions
 from keras_advrobust.attacks import ATTACKS
-from keras_advrobust.attacks.inputs import check_epsilon
+from keras_advrobust.attacks.base import check_epsilon
 from keras_advrobust.errors import UserError
-from keras_advrobust.exam import Cell, Conventions
-from keras_advrobust.interfaces import Predictor
-from keras_advrobust.settings import require_count
+from keras_advrobust.interfaces import Condition, EvalSpec, Predictor
+from keras_advrobust.utils.validation import require_count
 
 _CURVE = (0.25, 0.5, 2)  # the default further budgets, as multiples of epsilon
 _GROUPS = {"all": corruptions.NAMES, "validation": corruptions.VALIDATION_NAMES}
@@ -48,70 +47,70 @@ class Request:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    conventions: Conventions
-    attacked: list[Cell]  # each attack at epsilon
-    curve: list[Cell]  # attacks at every budget, in rising order
-    corrupted: list[Cell]
-    corrupted_and_attacked: list[Cell]
+class EvalPlan:
+    eval_spec: EvalSpec
+    attacked: list[Condition]  # each attack at epsilon
+    curve: list[Condition]  # attacks at every budget, in rising order
+    corrupted: list[Condition]
+    corrupted_and_attacked: list[Condition]
 
     def standard_count(self) -> int:
         """How many of the corrupted cells count towards mPC."""
         return sum(cell.corruption in corruptions.NAMES for cell in self.corrupted)
 
-    def attack_on_corrupted(self) -> Cell | None:
+    def attack_on_corrupted(self) -> Condition | None:
         """The attack that also runs on the corrupted images, if any does."""
-        cheap = (cell for cell in self.attacked if cell.attack == self.conventions.cheap_attack)
+        cheap = (cell for cell in self.attacked if cell.attack == self.eval_spec.cheap_attack)
         return next(cheap, None) if self.corrupted else None
 
-    def shifted_cells(self) -> list[Cell]:
-        return [Cell(), *self.attacked]
+    def shifted_cells(self) -> list[Condition]:
+        return [Condition(), *self.attacked]
 
-    def main_cells(self) -> list[Cell]:
+    def main_cells(self) -> list[Condition]:
         cells = *self.shifted_cells(), *self.curve, *self.corrupted, *self.corrupted_and_attacked
         return list(dict.fromkeys(cells))
 
 
-def make_plan(request: Request, models: Mapping[str, Predictor]) -> Plan:
+def make_plan(request: Request, models: Mapping[str, Predictor]) -> EvalPlan:
     """Refuses whatever cannot work, before any data is read."""
     tasks = {name: model.metadata()["task"] for name, model in models.items()}
     if len(set(tasks.values())) > 1:
         listed = ", ".join(f"{name} is for {task}" for name, task in tasks.items())
         raise UserError(f"Only models of one task can be compared, but {listed}.")
     name, first = next(iter(models.items()))
-    conventions = first.conventions()
+    eval_spec = first.eval_spec()
     for option in "window", "queries":
-        if getattr(request, option) is not None and option not in conventions.options:
+        if getattr(request, option) is not None and option not in eval_spec.options:
             raise UserError(f"--{option} does not apply to a model for {tasks[name]}.")
     attacked = [
-        Cell(
+        Condition(
             attack=attack,
             epsilon=_epsilon(request, models),
             steps=_departure(attack, "steps", request.attack_steps),
             queries=_departure(attack, "queries", request.queries),
         )
-        for attack in _attacks(request, conventions)
+        for attack in _attacks(request, eval_spec)
     ]
     curve = [
         dataclasses.replace(cell, epsilon=budget)
         for cell in attacked
-        for budget in _budgets(request, cell, conventions)
+        for budget in _budgets(request, cell, eval_spec)
     ]
     corrupted = _corrupted(request)
     both = [
         dataclasses.replace(attack, corruption=cell.corruption, severity=cell.severity)
         for attack in attacked
-        if attack.attack == conventions.cheap_attack
+        if attack.attack == eval_spec.cheap_attack
         for cell in corrupted
     ]
-    return Plan(conventions, attacked, curve, corrupted, both)
+    return EvalPlan(eval_spec, attacked, curve, corrupted, both)
 
 
-def _attacks(request: Request, conventions: Conventions) -> list[str]:
-    names = conventions.default_attacks if request.attacks is None else _listed(request.attacks)
+def _attacks(request: Request, eval_spec: EvalSpec) -> list[str]:
+    names = eval_spec.default_attacks if request.attacks is None else _listed(request.attacks)
     for name in names:
-        if name not in conventions.attacks:
-            raise UserError(f"There is no attack '{name}', only {', '.join(conventions.attacks)}.")
+        if name not in eval_spec.attacks:
+            raise UserError(f"There is no attack '{name}', only {', '.join(eval_spec.attacks)}.")
     for option in "epsilon", "budgets", "attack_steps", "queries":
         if not names and getattr(request, option) is not None:
             raise UserError(f"--{option} needs an attack. Add --attacks=pgd, for instance.")
@@ -130,16 +129,16 @@ def _departure(attack: str, setting: str, value: int | None) -> int | None:
 def _epsilon(request: Request, models: Mapping[str, Predictor]) -> float:
     if request.epsilon is not None:
         return float(request.epsilon)
-    epsilons = sorted({model.conventions().epsilon for model in models.values()})
+    epsilons = sorted({model.eval_spec().epsilon for model in models.values()})
     if len(epsilons) > 1:
         listed = " and ".join(f"{epsilon:g}" for epsilon in epsilons)
         raise UserError(f"The models trained at the budgets {listed}. Choose one with --epsilon.")
     return float(epsilons[0])
 
 
-def _budgets(request: Request, cell: Cell, conventions: Conventions) -> list[float]:
+def _budgets(request: Request, cell: Condition, eval_spec: EvalSpec) -> list[float]:
     further = request.budgets or ()
-    if request.budgets is None and cell.attack == conventions.cheap_attack:
+    if request.budgets is None and cell.attack == eval_spec.cheap_attack:
         further = [min(factor * cell.epsilon, 255) for factor in _CURVE]
     budgets = sorted({cell.epsilon, *map(float, further)})
     for budget in budgets:
@@ -147,7 +146,7 @@ def _budgets(request: Request, cell: Cell, conventions: Conventions) -> list[flo
     return budgets
 
 
-def _corrupted(request: Request) -> list[Cell]:
+def _corrupted(request: Request) -> list[Condition]:
     names = _listed(request.corruptions)
     if request.severities and not names:
         raise UserError("--severities needs a corruption. Add --corruptions=all, for instance.")
@@ -158,7 +157,7 @@ def _corrupted(request: Request) -> list[Cell]:
         if severity not in corruptions.SEVERITIES:
             raise UserError(f"There is no severity {severity}. Give whole numbers from 1 to 5.")
     return [
-        Cell(name, severity)
+        Condition(name, severity)
         for name in (*corruptions.NAMES, *corruptions.VALIDATION_NAMES)
         for severity in corruptions.SEVERITIES
         if name in chosen and severity in severities

@@ -8,13 +8,13 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers.nesting import all_layers
 from keras_advrobust.layers.split_batch_norm import (
     SplitBatchNormalization,
     plain_norms,
     require_batch_norm,
     split_norms,
 )
+from keras_advrobust.utils.private_api import all_layers
 
 _UNBUILT = "it is not built. Call the model on a batch first"
 

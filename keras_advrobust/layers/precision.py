@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import keras
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers.nesting import all_layers
+from keras_advrobust.utils.private_api import all_layers
 
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 

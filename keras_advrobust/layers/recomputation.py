@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from keras_advrobust.distributed import replicas
 from keras_advrobust.layers import stateless
-from keras_advrobust.layers.ordering import after, is_in_xla
 from keras_advrobust.layers.split_batch_norm import with_all_branches
+from keras_advrobust.utils.private_api import is_in_xla
+from keras_advrobust.utils.runtime import after
 
 _enabled = contextvars.ContextVar("recomputing", default=False)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_advrobust.distributed import replicas
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.layers.mode import MAIN, current_mode
-from keras_advrobust.layers.nesting import all_layers
+from keras_advrobust.utils.private_api import all_layers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,8 +11,15 @@ import matplotlib.ticker
 import numpy as np
 
 from keras_advrobust.evaluation import Evaluation
-from keras_advrobust.reporting.entries import MOST_ABREAST, KeyPath, look_up
-from keras_advrobust.reporting.tables import conditions, first_model, grids, main_score
+from keras_advrobust.reporting.tables import (
+    MOST_ABREAST,
+    KeyPath,
+    conditions,
+    first_model,
+    grids,
+    look_up,
+    main_score,
+)
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222")
@@ -42,8 +49,8 @@ def line_of(model_index: int) -> tuple[str, str]:
 
 def against_severity(evaluation: Evaluation) -> list[Chart]:
     """At severity 0 the images are not corrupted."""
-    plan, main = evaluation.plan, evaluation.plan.conventions.scores[0]
-    starts = ("clean", main), ("attacks", str(plan.conventions.cheap_attack), main)
+    plan, main = evaluation.plan, evaluation.plan.eval_spec.scores[0]
+    starts = ("clean", main), ("attacks", str(plan.eval_spec.cheap_attack), main)
     charts = []
     for (title, path), start in zip(grids(evaluation).items(), starts, strict=False):
         levels = look_up(first_model(evaluation), (*path, "by_severity"))
@@ -53,7 +60,7 @@ def against_severity(evaluation: Evaluation) -> list[Chart]:
 
 
 def against_budget(evaluation: Evaluation) -> list[Chart]:
-    main, charts = evaluation.plan.conventions.scores[0], []
+    main, charts = evaluation.plan.eval_spec.scores[0], []
     labels = {cell.attack: cell.attack_label for cell in evaluation.plan.attacked}
     for attack, curve in first_model(evaluation).get("budgets", {}).items():
         if len(curve) > 1 or len(evaluation.plan.curve) == len(evaluation.plan.attacked):
@@ -81,7 +88,7 @@ def _scores(evaluation: Evaluation, points: dict[float, KeyPath], x_label: str) 
     models, paths = evaluation.models.values(), points.values()
     lines = [[look_up(tree, path) for path in paths] for tree in models]
     bands = [[look_up(tree["intervals"], path) or [None] * 2 for path in paths] for tree in models]
-    y_label = f"{evaluation.plan.conventions.scores[0]}, %"
+    y_label = f"{evaluation.plan.eval_spec.scores[0]}, %"
     return _draw(np.array(list(points)), lines, x_label, y_label, bands)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from keras_advrobust.evaluation import Evaluation
 from keras_advrobust.reporting import charts, tables
-from keras_advrobust.reporting.entries import Table
+from keras_advrobust.reporting.tables import Table
 
 _PALETTES = {"scores": "YlGnBu", "differences": "RdBu"}
 _LEAST_DIFFERENCE_SCALE = 0.05  # so that differences of a point do not look dramatic

@@ -1,22 +1,93 @@
 """The tables that the terminal and the report share."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras_advrobust.evaluation import Evaluation
-from keras_advrobust.exam import Metrics
-from keras_advrobust.reporting.entries import (
-    MOST_ABREAST,
-    Entry,
-    KeyPath,
-    Row,
-    Table,
-    difference_entry,
-    format_value,
-    look_up,
-    side_by_side,
-)
+from keras_advrobust.interfaces import Metrics
+
+KeyPath = tuple[str, ...]
+
+MOST_ABREAST = 2
+"""More models than this do not fit side by side, in a table or as a chart's bands."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TableCell:
+    text: str
+    interval: str = ""
+    verdict: str = ""  # "best" of the models, or "better" or "worse" than the baseline beyond doubt
+    heat: float | None = None  # 0 to 1 for a score, -1 to 1 for a difference
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    label: str
+    entries: Sequence[TableCell]
+    is_total: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]  # the labels' column first
+    rows: Sequence[Row]
+    palette: str = "scores"  # of the entries' heat, or "differences"
+
+
+def look_up(tree: Any, path: KeyPath) -> Any:
+    """None if the path leads nowhere."""
+    for key in path:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def format_value(value: object, sign: str = "") -> str:
+    """Fractions appear as percentages, and a pair of them as an interval."""
+    if isinstance(value, list):
+        return " to ".join(format_value(end, sign) for end in value)
+    if isinstance(value, float):
+        return f"{100 * value:{sign}z.1f}"
+    return "-" if value is None else str(value)
+
+
+def difference_entry(difference: dict[str, Any], lower_is_better: bool = False) -> TableCell:
+    value, interval = difference["value"], difference["interval"]
+    is_clear = interval is not None and (interval[0] > 0 or interval[1] < 0)
+    verdict = is_clear and ("better" if (interval[0] > 0) != lower_is_better else "worse")
+    return TableCell(format_value(value, "+"), format_value(interval or "", "+"), verdict or "")
+
+
+def side_by_side(
+    evaluation: Evaluation,
+    title: str,
+    figures: Sequence[tuple[str, KeyPath]],
+) -> Table:
+    """Each labelled figure of every model, and its difference from the first model's."""
+    names = list(evaluation.models)
+    entries = {label: _entries(evaluation, path) for label, path in figures}
+    if len(names) <= MOST_ABREAST:
+        header = ["%", *names, *["difference"] * len(evaluation.differences)]
+        return Table(title, header, [Row(*item) for item in entries.items()])
+    labels = names + [f"{name} minus {names[0]}" for name in evaluation.differences]
+    rows = zip(labels, zip(*entries.values(), strict=True), strict=True)
+    return Table(title, ["%", *entries], [Row(*row) for row in rows])
+
+
+def _entries(evaluation: Evaluation, path: KeyPath) -> list[TableCell]:
+    """The models' values, then their differences."""
+    lower_is_better = path[-1] in ("CCE", "ACE")
+    values = {name: look_up(metrics, path) for name, metrics in evaluation.models.items()}
+    defined = {value for value in values.values() if value is not None}
+    best = (min if lower_is_better else max)(defined) if len(defined) > 1 else -1
+    entries = []
+    for name, value in values.items():
+        interval = format_value(look_up(evaluation.models[name]["intervals"], path) or "")
+        entries.append(TableCell(format_value(value), interval, "best" if value == best else ""))
+    differences = (look_up(tree, path) for tree in evaluation.differences.values())
+    return entries + [difference_entry(each, lower_is_better) for each in differences]
+
 
 _SUMMARIES = {
     "CCE": "CCE, error when corrupted",
@@ -33,7 +104,7 @@ def words(key: str) -> str:
 
 def main_score(evaluation: Evaluation) -> str:
     """Its name, to start a title with."""
-    name = words(evaluation.plan.conventions.scores[0])
+    name = words(evaluation.plan.eval_spec.scores[0])
     return name[0].upper() + name[1:]
 
 
@@ -54,7 +125,7 @@ def conditions(evaluation: Evaluation) -> dict[str, KeyPath]:
 
 
 def headline(evaluation: Evaluation) -> Table:
-    scores = evaluation.plan.conventions.scores
+    scores = evaluation.plan.eval_spec.scores
     main, (_, *harder) = scores[0], conditions(evaluation).items()
     figures: list[tuple[str, KeyPath]] = [(f"Clean {words(s)}", ("clean", s)) for s in scores]
     summary = first_model(evaluation).get("corruptions", {})
@@ -129,24 +200,24 @@ def grids(evaluation: Evaluation) -> dict[str, KeyPath]:
 
 def heat_maps(evaluation: Evaluation, path: KeyPath) -> list[Table]:
     """Corruption by severity for each model, and for each difference from the baseline."""
-    main, grid = evaluation.plan.conventions.scores[0], look_up(first_model(evaluation), path)
+    main, grid = evaluation.plan.eval_spec.scores[0], look_up(first_model(evaluation), path)
     severities = list(grid["by_severity"])
     layout: dict[str, list[KeyPath]] = {
         name: [*(("cells", name, level, main) for level in severities), ("by_corruption", name)]
         for name in grid["cells"]
     } | {"mean": [*(("by_severity", level) for level in severities), ("mean",)]}
 
-    def table(title: str, tree: Metrics, make: Callable[[Any], Entry], palette: str) -> Table:
+    def table(title: str, tree: Metrics, make: Callable[[Any], TableCell], palette: str) -> Table:
         rows = [
             Row(words(name), [make(look_up(tree, path + key)) for key in keys], name == "mean")
             for name, keys in layout.items()
         ]
         return Table(title, ["severity", *severities, "mean"], rows, palette)
 
-    def score(value: float | None) -> Entry:
-        return Entry(format_value(value), heat=value)
+    def score(value: float | None) -> TableCell:
+        return TableCell(format_value(value), heat=value)
 
-    def difference(figure: Metrics) -> Entry:
+    def difference(figure: Metrics) -> TableCell:
         return dataclasses.replace(difference_entry(figure), interval="", heat=figure["value"])
 
     baseline = next(iter(evaluation.models))
@@ -157,7 +228,7 @@ def heat_maps(evaluation: Evaluation, path: KeyPath) -> list[Table]:
 
 
 def budgets(evaluation: Evaluation) -> list[Table]:
-    plan, main = evaluation.plan, evaluation.plan.conventions.scores[0]
+    plan, main = evaluation.plan, evaluation.plan.eval_spec.scores[0]
     if len(plan.curve) == len(plan.attacked):
         return []
     figures = [(str(c), ("budgets", str(c.attack), f"{c.epsilon:g}", main)) for c in plan.curve]
@@ -184,7 +255,10 @@ def per_class(evaluation: Evaluation) -> Iterator[Table]:
             columns = [(name, key) for key in shown for name in models]
             header = [f"{key}\n{name}" if len(models) > 1 else key for name, key in columns]
             rows = [
-                Row(item, [Entry(format_value(models[name][item][key])) for name, key in columns])
+                Row(
+                    item,
+                    [TableCell(format_value(models[name][item][key])) for name, key in columns],
+                )
                 for item in classes
             ]
             yield Table(f"By class: {label}", ["%", *header], rows)
@@ -197,7 +271,7 @@ def confusion_matrices(evaluation: Evaluation) -> Iterator[Table]:
             figures = look_up(metrics, path)
             if matrix := figures.get("confusion_matrix"):
                 rows = [
-                    Row(item, [Entry(str(n), heat=n / max(sum(counts), 1)) for n in counts])
+                    Row(item, [TableCell(str(n), heat=n / max(sum(counts), 1)) for n in counts])
                     for item, counts in zip(figures["per_class"], matrix, strict=True)
                 ]
                 yield Table(f"{name}: {label}", ["true \\ answer", *figures["per_class"]], rows)
@@ -224,8 +298,10 @@ def _figures(title: str, columns: dict[str, Metrics]) -> Table:
         if isinstance(value, float | None) and not key.endswith("_interval")
     ]
 
-    def entry(figures: Metrics, key: str) -> Entry:
-        return Entry(format_value(figures[key]), format_value(figures.get(f"{key}_interval") or ""))
+    def entry(figures: Metrics, key: str) -> TableCell:
+        return TableCell(
+            format_value(figures[key]), format_value(figures.get(f"{key}_interval") or "")
+        )
 
     rows = [Row(words(key), [entry(figures, key) for figures in columns.values()]) for key in keys]
     return Table(title, ["%", *columns], rows)

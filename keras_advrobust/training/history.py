@@ -8,10 +8,10 @@ from typing import Any
 
 from keras_advrobust.distributed import is_chief
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import AnyPath, write_json
 from keras_advrobust.interfaces import Metrics
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.files import AnyPath, write_json
+from keras_advrobust.utils.terminal import log
 
 
 class History(list[dict[str, Any]]):

@@ -1,10 +1,12 @@
 """Trains a task into a run folder, or resumes it there."""
 
 import contextlib
+import datetime
 import io
 import json
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 import orbit
 import tensorflow as tf
@@ -14,18 +16,17 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import Metrics, Task
 from keras_advrobust.layers.precision import precision
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.settings import require_count, require_positive
-from keras_advrobust.terminal import log
-from keras_advrobust.training.evaluator import Evaluator
 from keras_advrobust.training.execution import Execution
 from keras_advrobust.training.history import History
 from keras_advrobust.training.optimization import Optimization
-from keras_advrobust.training.plan import Plan, is_finished, plan_run
-from keras_advrobust.training.progress import training_progress
+from keras_advrobust.training.plan import TrainingPlan, is_finished, plan_run
 from keras_advrobust.training.resuming import data_record, restore_task
 from keras_advrobust.training.run_lock import locked
 from keras_advrobust.training.state import Phase, TrainingState
 from keras_advrobust.training.trainer import Trainer
+from keras_advrobust.training.validator import Validator
+from keras_advrobust.utils.terminal import console, log, progress_bar
+from keras_advrobust.utils.validation import require_count, require_positive
 
 _MOST_STEPS_PER_SUMMARY = 100
 
@@ -92,7 +93,7 @@ def train(
             lambda context: task.batches(batch_size, seed, first_step, context, last_stage_start)
         )
         sample = task.batches(batch_size, seed, 0).take(1)
-        evaluator = Evaluator(task, state, run, sample, history)
+        evaluator = Validator(task, state, run, sample, history)
         if len(distributed.from_each_worker(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
         record = plan._asdict() | data_record(task) | {"epoch_size": epoch_size}
@@ -113,10 +114,10 @@ def train(
 
 def _run(
     trainer: Trainer,
-    evaluator: Evaluator,
+    evaluator: Validator,
     state: TrainingState,
     run: RunFolder,
-    plan: Plan,
+    plan: TrainingPlan,
     evaluations: int,
     patience: int | None,
 ) -> None:
@@ -164,7 +165,7 @@ def _holding(run: RunFolder) -> Iterator[None]:
 
 
 def _phases(
-    task: Task, plan: Plan, optimization: Optimization, batch_size: int, epoch_size: int
+    task: Task, plan: TrainingPlan, optimization: Optimization, batch_size: int, epoch_size: int
 ) -> Iterator[Phase]:
     for stage, length in zip(task.stages, plan.stage_steps, strict=True):
         further = plan.further_steps if stage is task.stages[-1] else []
@@ -188,3 +189,25 @@ def _check_changed_data(run: RunFolder, has_finished: bool) -> None:
             f"them, choose another --model_dir, with INIT_FROM='{run.path}' to start from it."
         )
     log.warning("Some images or labels have changed since this run began. It goes on with them.")
+
+
+_SECONDS_BETWEEN_LINES = 60
+
+
+@contextlib.contextmanager
+def training_progress(done: int, total: int) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with each step's loss. A log file gets a line a minute."""
+    with progress_bar() as bar:
+        task_id = bar.add_task("Training", total=total, completed=done, status="compiling")
+        task, logged_at = bar.tasks[0], time.monotonic()
+
+        def on_step(loss: float) -> None:
+            nonlocal logged_at
+            bar.update(task_id, advance=1, status=f"loss {loss:.3f}")
+            is_due = time.monotonic() - logged_at > _SECONDS_BETWEEN_LINES
+            if is_due and task.time_remaining and not console.is_terminal:
+                left = datetime.timedelta(seconds=task.time_remaining)
+                log.info(f"Step {task.completed:.0f} of {total}: loss {loss:.3f}, {left} left")
+                logged_at = time.monotonic()
+
+        yield on_step

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras.optimizers import schedules
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.settings import require_positive
+from keras_advrobust.utils.validation import require_positive
 
 # The root mean square at a rate of 1. It is near Adam's, so that one rate serves both.
 _MUON_UPDATE_SIZE = 0.35

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import Stage
+from keras_advrobust.interfaces import TrainingStage
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.training.history import History
 
 
-class Plan(NamedTuple):
+class TrainingPlan(NamedTuple):
     stage_steps: list[int]
     further_steps: list[int]  # the last stage again, for each time a finished run was extended
 
@@ -44,12 +44,16 @@ def is_finished(run: RunFolder, history: History, steps: int, patience: int | No
 
 
 def plan_run(
-    stages: Sequence[Stage], run: RunFolder, steps: int, history: History, patience: int | None
-) -> Plan:
+    stages: Sequence[TrainingStage],
+    run: RunFolder,
+    steps: int,
+    history: History,
+    patience: int | None,
+) -> TrainingPlan:
     """A run that goes on keeps its stages. A new length changes only the one that comes last."""
-    planned = [math.floor(stage.share * steps) for stage in stages[:-1]]
+    planned = [math.floor(stage.fraction * steps) for stage in stages[:-1]]
     if not run.has_checkpoint():
-        return Plan([*planned, steps - sum(planned)], [])
+        return TrainingPlan([*planned, steps - sum(planned)], [])
     plan = _stored_plan(run)
     earlier, done = plan.stage_steps[:-1], run.checkpoint_step()
     if steps == plan.steps and len(earlier) == len(planned):
@@ -75,6 +79,6 @@ def plan_run(
     return plan
 
 
-def _stored_plan(run: RunFolder) -> Plan:
+def _stored_plan(run: RunFolder) -> TrainingPlan:
     manifest = run.read_manifest()
-    return Plan(manifest["stage_steps"], manifest["further_steps"])
+    return TrainingPlan(manifest["stage_steps"], manifest["further_steps"])

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.input_keys import as_content_keys
 from keras_advrobust.interfaces import Task, TrainingInputs
+from keras_advrobust.io.input_keys import as_content_keys
 from keras_advrobust.run_folder import RunFolder
 
 # Shares of a split, which leave room to mend a few images or withdraw a patient before resuming.

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import filelock
 
-from keras_advrobust.bucket_path import BucketPath, gfile
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import AnyPath, write_text
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.files import AnyPath, BucketPath, gfile, write_text
+from keras_advrobust.utils.terminal import log
 
 _BEAT_SECONDS = 10.0
 _MISSED_BEATS = 4

@@ -12,12 +12,12 @@ import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.files import AnyPath
-from keras_advrobust.runtime import compile_function
 from keras_advrobust.step import TrainingStep
-from keras_advrobust.terminal import log
+from keras_advrobust.training.ema import WeightAverage
 from keras_advrobust.training.execution import Execution
-from keras_advrobust.training.weight_average import WeightAverage
+from keras_advrobust.utils.files import AnyPath
+from keras_advrobust.utils.runtime import compile_function
+from keras_advrobust.utils.terminal import log
 
 # These say nothing about the checkpoint, so they must not send a run back to an earlier one.
 _PASSING_FAULTS = (

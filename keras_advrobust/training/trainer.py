@@ -1,22 +1,56 @@
 """The trainer that Orbit's Controller drives."""
 
 import collections
+import contextlib
 import math
+import signal
 import statistics
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import orbit
 import tensorflow as tf
 
-from keras_advrobust.distributed import is_chief
+from keras_advrobust.distributed import from_each_worker, is_chief
 from keras_advrobust.errors import Interrupted, UserError
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.step.training_step import LOST_GRADIENTS
-from keras_advrobust.terminal import log
-from keras_advrobust.training.interruption import StopRequest
+from keras_advrobust.step import LOST_GRADIENTS
 from keras_advrobust.training.state import TrainingState
+from keras_advrobust.utils.terminal import log
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._signal = 0
+
+    def agreed_signal(self) -> int:
+        """The signal that any worker has had, or 0. All workers must ask at the same step."""
+        return max(from_each_worker(self._signal))
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Inside, a first signal is only noted, and a second stops at once."""
+
+        def note(number: int, _: object) -> None:
+            if self._signal:
+                raise Interrupted(number)
+            self._signal = number
+            log.info("Stopping after this step, to save it. Press Ctrl-C again to stop at once.")
+
+        if threading.current_thread() is not threading.main_thread():
+            yield  # only that thread gets signals
+            return
+        before = {number: signal.signal(number, note) for number in _SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 _MOST_LOST_GRADIENTS = 0.01

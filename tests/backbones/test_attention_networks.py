@@ -8,9 +8,9 @@ import pytest
 import safetensors.numpy
 import tensorflow as tf
 
-from keras_advrobust.backbones import attention_ops
-from keras_advrobust.backbones.deit import DeiT
-from keras_advrobust.backbones.visformer import Visformer
+from keras_advrobust.classification.models import layers
+from keras_advrobust.classification.models.deit import DeiT
+from keras_advrobust.classification.models.visformer import Visformer
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.fused import fast_gradients
 from tests.backbones import timm_references
@@ -167,7 +167,7 @@ def test_other_implementations_give_the_same_gradients(variant, monkeypatch):
     images = timm_references.draw_images(network.image_size)
     expected = logits_and_gradients(network, images)
     if variant == "one_group_at_a_time":
-        monkeypatch.setattr(attention_ops, "_grouped_conv_has_gradient", lambda dtype: False)
+        monkeypatch.setattr(layers, "_grouped_conv_has_gradient", lambda dtype: False)
     with fast_gradients() if variant == "fast_gradients" else contextlib.nullcontext():
         found = logits_and_gradients(network, images)
     for value, reference in zip(*map(tf.nest.flatten, (found, expected)), strict=True):

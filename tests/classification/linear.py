@@ -17,7 +17,7 @@ from keras_advrobust.classification import (
     CleanTraining,
     FastAdversarialTraining,
 )
-from keras_advrobust.layers import draws
+from keras_advrobust.layers import rng
 
 SHAPE, CLASSES, SIZE = (2, 2, 3), 3, 8
 RADIUS, STEP, STEPS = 8 / 255, 2 / 255, 6
@@ -69,7 +69,7 @@ METHODS = {
 
 
 def drawn(draw, width=12, stream=0, step=0):
-    seeds = draws.stream(draws.sample_seeds(0, step, tf.range(SIZE)), stream)
+    seeds = rng.fold_in(rng.sample_seeds(0, step, tf.range(SIZE)), stream)
     return np.float64([draw([width], seed) for seed in seeds])
 
 

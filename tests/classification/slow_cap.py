@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.classification.guided_filter import self_guided_filter
+from keras_advrobust.classification.methods.cap import self_guided_filter
 from tests.classification.small_training import attention_kernels
 
 

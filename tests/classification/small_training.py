@@ -4,8 +4,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.backbones.deit import DeiT
-from keras_advrobust.backbones.visformer import Visformer
+from keras_advrobust.classification.models.deit import DeiT
+from keras_advrobust.classification.models.visformer import Visformer
 
 
 def small_deit():

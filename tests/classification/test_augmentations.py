@@ -5,8 +5,8 @@ from PIL import Image, ImageOps
 from scipy import stats
 
 from keras_advrobust.classification import APRS, FACT, AutoAugment, CutMix, CutOut, Mixup
-from keras_advrobust.classification import garden_augmentations as garden
-from keras_advrobust.classification.augmentations import Example
+from keras_advrobust.classification.data import augmentation as garden
+from keras_advrobust.classification.data.augmentation import Example
 
 OWN, OTHER = np.float32(np.random.default_rng(0).integers(60, 178, (2, 12, 16, 3)) / 255)
 PICTURE = Image.fromarray(np.uint8(np.round(255 * OWN)))

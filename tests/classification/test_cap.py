@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification import CAP
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers import draws
+from keras_advrobust.layers import rng
 from tests.classification.slow_cap import copy_of, slow_step, surrogate_loss
 from tests.classification.small_training import (
     attention_kernels,
@@ -45,7 +45,7 @@ class WatchedCAP(CAP):
         """The slow step with the random draws of the last step taken."""
         shards = self.distribute_strategy.experimental_local_results(self.attacked.value)
         step = int(self.optimizer.iterations.numpy()) - 1
-        seeds = draws.sample_seeds(0, step, tf.range(4))
+        seeds = rng.sample_seeds(0, step, tf.range(4))
         return slow_step(network, batch, seeds, tf.concat(shards, 0), **settings)
 
 

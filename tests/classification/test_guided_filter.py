@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from keras_advrobust.classification.guided_filter import self_guided_filter
+from keras_advrobust.classification.methods.cap import self_guided_filter
 
 
 def filter_window_by_window(image, radius, temperature):

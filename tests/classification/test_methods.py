@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from keras_advrobust.classification import HAT
-from keras_advrobust.classification.guided_filter import self_guided_filter
+from keras_advrobust.classification.methods.cap import self_guided_filter
 from keras_advrobust.errors import UserError
 from tests.classification import linear
 from tests.classification.linear import (

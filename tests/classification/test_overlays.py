@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import keras_advrobust
 from keras_advrobust.classification import ClassificationTask, DeiT
-from keras_advrobust.classification.data.phantoms import generate_phantoms
+from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import config, main
 from keras_advrobust.errors import UserError
 from keras_advrobust.training.trainer import Trainer

@@ -3,7 +3,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.attacks import Classifier
-from keras_advrobust.classification.saliency import saliency
+from keras_advrobust.classification.drawing import saliency
 
 
 def test_a_linear_models_saliency_is_its_largest_weight_over_the_channels():

@@ -1,7 +1,7 @@
 import pytest
 
 from keras_advrobust.cli import main
-from keras_advrobust.detection.data.shapes import generate_shapes
+from keras_advrobust.detection.data.synthetic import generate_shapes
 
 
 @pytest.fixture(scope="session")

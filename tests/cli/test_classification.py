@@ -15,8 +15,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_advrobust
-from keras_advrobust.classification import ClassificationTask, DeiT, Preprocessing, scoring
-from keras_advrobust.classification.data.phantoms import generate_phantoms
+from keras_advrobust.classification import ClassificationTask, DeiT, Preprocessing, inference
+from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import config, main
 
 
@@ -110,7 +110,7 @@ def test_dicom_nifti_and_the_hounsfield_signature_agree(
     run, index, exported, tmp_path, monkeypatch
 ):
     # A batch for each scan, since the rows of one batch may be rounded differently.
-    monkeypatch.setattr(scoring, "BATCH", 3)
+    monkeypatch.setattr(inference, "BATCH", 3)
     hounsfield = write_scan(tmp_path / "in", min(index.parent.glob("test/opacity/*.png")))
     assert (
         main(["predict", f"--model_dir={run}", f"--input={tmp_path}/in", f"--output={tmp_path}"])
@@ -155,7 +155,7 @@ def test_saved_model_cli_agrees_with_predict(run, index, exported, tmp_path):
 def test_a_collapse_is_reported_and_training_images_are_not_scored(
     index, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr(keras_advrobust.terminal.log, "propagate", True)
+    monkeypatch.setattr(keras_advrobust.utils.terminal.log, "propagate", True)
     folders = index.parent / "train"
     task = ClassificationTask(
         folders, Preprocessing(16), network_class=lambda *a: DeiT(*a, depth=1)

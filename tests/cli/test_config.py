@@ -7,7 +7,7 @@ import gin
 import pytest
 
 from keras_advrobust.cli import COMMANDS, config, main
-from keras_advrobust.detection.efficientdet import VARIANTS
+from keras_advrobust.detection.models.efficientdet import VARIANTS
 
 TOOLS = Path(__file__).parents[2] / "tools"
 

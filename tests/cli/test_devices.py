@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_advrobust.cli import config, main, train
 from keras_advrobust.cli.process import prepare_process
-from keras_advrobust.distributed import cards
+from keras_advrobust.distributed import gpus
 from tests.distributed.fake_gpus import Driver, install_gpus
 
 EXPORT = ["export", "--model_dir=none", "--output=out"]
@@ -32,7 +32,7 @@ def unused_card(monkeypatch, tmp_path):
     (card := tmp_path / "bus/0").mkdir(parents=True)
     (card / "vendor").write_text("0x10de\n")
     (card / "class").write_text("0x030200\n")
-    monkeypatch.setattr(cards, "_PCI_DEVICES", card.parent)
+    monkeypatch.setattr(gpus, "_PCI_DEVICES", card.parent)
     return card
 
 
@@ -41,7 +41,7 @@ def unused_card(monkeypatch, tmp_path):
     [(Driver(), "EXTRAS=dev,gpu"), (Driver(status=803), "error 803"), (None, "NVIDIA's driver")],
 )
 def test_an_unused_card_gets_its_cure(unused_card, driver, cure, monkeypatch, capsys):
-    monkeypatch.setattr(cards, "_load_driver", lambda: driver)
+    monkeypatch.setattr(gpus, "_load_driver", lambda: driver)
     main(PREDICT)
     assert cure in capsys.readouterr().err
     main(EXPORT)
@@ -53,10 +53,10 @@ def test_an_unused_card_gets_its_cure(unused_card, driver, cure, monkeypatch, ca
 def test_a_card_in_use_or_no_card_needs_no_cure(unused_card, monkeypatch):
     (unused_card / "vendor").write_text("0x8086\n")
     for driver in None, Driver(status=100):
-        monkeypatch.setattr(cards, "_load_driver", lambda driver=driver: driver)
-        assert cards.cure_for_unused_gpu() is None
+        monkeypatch.setattr(gpus, "_load_driver", lambda driver=driver: driver)
+        assert gpus.unused_gpu_hint() is None
     install_gpus(monkeypatch, 24)
-    assert cards.cure_for_unused_gpu() is None
+    assert gpus.unused_gpu_hint() is None
 
 
 @pytest.mark.parametrize(

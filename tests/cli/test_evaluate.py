@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from keras_advrobust.cli import main
-from keras_advrobust.detection.exam import DetectionExam
+from keras_advrobust.detection.evaluator import DetectionEvaluator
 
 
 def test_two_runs_are_swept_compared_and_resumed(trained, shapes, tmp_path, monkeypatch, capsys):
@@ -38,7 +38,7 @@ def test_two_runs_are_swept_compared_and_resumed(trained, shapes, tmp_path, monk
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(DetectionExam, "score", stop)
+    monkeypatch.setattr(DetectionEvaluator, "score", stop)
     monkeypatch.setattr("keras_advrobust.reporting.report.render_report", lambda *_: "")
     assert main(command) == 0
     assert (tmp_path / "metrics.json").read_text() == text

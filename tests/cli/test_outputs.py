@@ -6,10 +6,10 @@ import signal
 import pytest
 
 import keras_advrobust
-from keras_advrobust.classification.exam import ClassificationExam
+from keras_advrobust.classification.evaluator import ClassificationEvaluator
 from keras_advrobust.cli import main
-from keras_advrobust.reading.folders import visible_files
-from keras_advrobust.serving import export
+from keras_advrobust.io.folders import visible_files
+from keras_advrobust.serving import saved_model
 from tests.evaluation.toys import brightness_model, write_slices
 from tests.prediction.scripted import Scripted, contents, photos, records
 
@@ -62,7 +62,9 @@ def test_evaluate_refuses_a_user_s_file_at_once(
 ):
     (out / name).parent.mkdir(exist_ok=True)
     (out / name).write_text(content)
-    monkeypatch.setattr(ClassificationExam, "score", lambda *_: pytest.fail("work has started"))
+    monkeypatch.setattr(
+        ClassificationEvaluator, "score", lambda *_: pytest.fail("work has started")
+    )
     assert ("run folder" if name == "run.json" else name) in error_of(evaluate)
     assert contents(out) == {out / name: content.encode()}
 
@@ -113,13 +115,13 @@ def test_export_leaves_no_draft_and_no_data(command, out, monkeypatch):
         folder.mkdir()
         (folder / "saved_model.pb").touch()
 
-    monkeypatch.setattr(export, "write_saved_model", write)
-    monkeypatch.setattr(export, "require_stock_operations", lambda _: None)
-    monkeypatch.setattr(export, "require_agreement", lambda *_: None)
+    monkeypatch.setattr(saved_model, "write_saved_model", write)
+    monkeypatch.setattr(saved_model, "require_stock_operations", lambda _: None)
+    monkeypatch.setattr(saved_model, "require_agreement", lambda *_: None)
     (out / ".partial-k2x9_abc/model").mkdir(parents=True)
     arguments = command("export", brightness_model())
     assert main(arguments) == 0
-    monkeypatch.setattr(export, "require_agreement", lambda *_: send(signal.SIGTERM))
+    monkeypatch.setattr(saved_model, "require_agreement", lambda *_: send(signal.SIGTERM))
     assert main(arguments) == 128 + signal.SIGTERM
     assert list(out.iterdir()) == [out / "1"]
     assert not visible(out)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from keras_advrobust.classification.data.phantoms import generate_phantoms
+from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import main
 from tests.training.toy_task import checkpointed
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import keras_advrobust
 from keras_advrobust.cli import config, main
-from keras_advrobust.detection import pretrained
 from keras_advrobust.detection.data import anchor_fit
+from keras_advrobust.detection.models import pretrained
 
 SMALL = (
     *("EfficientDet.variant='tiny'", "IMAGE_SIZE=64", "train.evaluations=1"),

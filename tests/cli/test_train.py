@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import keras_advrobust
 from keras_advrobust.cli import main
 from keras_advrobust.detection import DetectionTask, EfficientDet
-from keras_advrobust.detection.data.shapes import generate_shapes
+from keras_advrobust.detection.data.synthetic import generate_shapes
 from keras_advrobust.layers import split_norms
 from keras_advrobust.training.state import TrainingState
 
@@ -141,7 +141,7 @@ def test_fine_tuning_renews_only_new_class_outputs(trained, shapes, tmp_path, ca
         document = json.loads(path.read_text())
         document["categories"].append({"id": 0, "name": "star"})
         path.write_text(json.dumps(document))
-    monkeypatch.setattr(keras_advrobust.terminal.log, "propagate", True)
+    monkeypatch.setattr(keras_advrobust.utils.terminal.log, "propagate", True)
     with caplog.at_level("INFO", "keras_advrobust"):
         task = DetectionTask(data, 64, make_network=tiny, init_from=trained)
     assert "Re-initialised the class output for 1 new classes (star)" in caplog.text

@@ -5,10 +5,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.detection import DetAdvProp, EfficientDet, assign_targets
-from keras_advrobust.layers import SplitBatchNormalization, draws
+from keras_advrobust.layers import SplitBatchNormalization, rng
 
 SIZE = (160, 160)
-SEEDS = draws.sample_seeds(1, 2, tf.range(4))
+SEEDS = rng.sample_seeds(1, 2, tf.range(4))
 
 
 def make_network():

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_advrobust.detection.average_precision import SCORES, AveragePrecision
-from keras_advrobust.detection.data.coco import read_coco
-from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
-from keras_advrobust.detection.metrics import CocoScores
+from keras_advrobust.detection.data.formats.coco import read_coco
+from keras_advrobust.detection.data.samples import DetectionSet, LabelledImage
+from keras_advrobust.detection.metrics import SCORES, AveragePrecision, CocoScores
 
 
 def assert_equals_pycocotools(dataset, found, counts):

@@ -11,13 +11,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from keras_advrobust.detection import Detector
-from keras_advrobust.detection.average_precision import AveragePrecision
-from keras_advrobust.detection.data.coco import read_coco
-from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
-from keras_advrobust.detection.metrics import NAMES, CocoScores
+from keras_advrobust.detection.data.formats.coco import read_coco
+from keras_advrobust.detection.data.samples import DetectionSet, LabelledImage
+from keras_advrobust.detection.metrics import NAMES, AveragePrecision, CocoScores
 from keras_advrobust.errors import UserError
-from keras_advrobust.exam import Cell, ExamData
-from keras_advrobust.terminal import log
+from keras_advrobust.interfaces import Condition, EvalData
+from keras_advrobust.utils.terminal import log
 
 SIZE = 120, 160
 CORNERS = np.mgrid[:120:8, :160:8].reshape(2, -1).T
@@ -100,9 +99,9 @@ def test_the_best_threshold_keeps_every_object(detector, tmp_path):
 
 def test_a_model_of_crowded_data_keeps_to_100_on_sparse_data(tmp_path):
     detector = Detector(Cells(), {1: "cell"}, SIZE, max_detections=600)
-    exam = detector.open_exam(ExamData(write_set(tmp_path, [93]), "all"))
-    (batch,) = exam.scorer.batches(exam.dataset, Cell())
-    assert exam.scorer.detect(batch)["count"].numpy().tolist() == [100]
+    evaluator = detector.make_evaluator(EvalData(write_set(tmp_path, [93]), "all"))
+    (batch,) = evaluator.scorer.batches(evaluator.dataset, Condition())
+    assert evaluator.scorer.detect(batch)["count"].numpy().tolist() == [100]
 
 
 def test_predict_says_once_that_the_limit_was_reached(detector, tmp_path, caplog, monkeypatch):
@@ -131,7 +130,7 @@ def test_attributes_that_are_set_later_apply(detector, tmp_path):
 
     detector.classes, detector.network = {1: "cell"}, Cells()
     detector.loss, detector.anchors_per_box = "quality", 3
-    used = detector.open_exam(ExamData(data, "all")).scorer.inference
+    used = detector.make_evaluator(EvalData(data, "all")).scorer.inference
     assert (used.network, used.loss, used.anchors_per_box) == (detector.network, "quality", 3)
 
     detector.max_detections = 0

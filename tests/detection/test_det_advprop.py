@@ -9,7 +9,7 @@ from keras_advrobust.detection import (
     EfficientDet,
     MaxMaxAttack,
 )
-from keras_advrobust.detection.attack_probe import AttackProbe
+from keras_advrobust.detection.methods.attack_probe import AttackProbe
 from keras_advrobust.layers import MAIN, norm_mode, split_norms
 from keras_advrobust.training import Optimization, WeightAverage
 from tests.detection import plain

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from keras_advrobust.detection import EfficientDet
-from keras_advrobust.detection.efficientdet import VARIANTS
+from keras_advrobust.detection.models.efficientdet import VARIANTS
 from keras_advrobust.errors import UserError
 
 

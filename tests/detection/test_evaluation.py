@@ -10,13 +10,12 @@ from PIL import Image
 from keras_advrobust.corruptions import corrupt
 from keras_advrobust.detection import DetectionLoss, Detector, QualityLoss, assign_targets
 from keras_advrobust.detection.coco_classes import COCO_CHANNELS
-from keras_advrobust.detection.data.labels import set_from_files
-from keras_advrobust.detection.data.raw_labels import Label, RawImage
+from keras_advrobust.detection.data.formats.base import Label, RawImage
+from keras_advrobust.detection.data.label_checks import set_from_files
+from keras_advrobust.detection.evaluator import Scorer, shared_classes
 from keras_advrobust.detection.inference import Inference
-from keras_advrobust.detection.scoring import Scorer
-from keras_advrobust.detection.transfer import shared_classes
 from keras_advrobust.errors import UserError
-from keras_advrobust.exam import Cell, ExamData
+from keras_advrobust.interfaces import Condition, EvalData
 from tests.evaluation.toys import SIZE, Patches
 
 COCO = dict(enumerate(COCO_CHANNELS, start=1))
@@ -74,16 +73,16 @@ def test_real_voc_is_scored_on_its_20_classes_alone(shared):
     only_others = [-3.0 if key in VOC_TO_COCO_ID.values() else 9.0 for key in COCO]
     network.heads[0].bias.assign(only_others * 4)
     detector = Detector(network, COCO, SIZE, max_detections=10)
-    exam = detector.open_exam(ExamData(shared / "data/detection/voc2012_100", "all"))
-    assert sorted(exam.class_names) == list(VOC_TO_COCO_ID)
-    assert sum(len(image.classes) for image in exam.dataset.images) == 273
-    (found,) = exam.scorer.detect_all(exam.subset([0]).dataset, Cell())
+    evaluator = detector.make_evaluator(EvalData(shared / "data/detection/voc2012_100", "all"))
+    assert sorted(evaluator.class_names) == list(VOC_TO_COCO_ID)
+    assert sum(len(image.classes) for image in evaluator.dataset.images) == 273
+    (found,) = evaluator.scorer.detect_all(evaluator.subset([0]).dataset, Condition())
     assert len(found["scores"]) == 10
     assert found["scores"].max() < 0.9
 
 
 def test_an_image_is_corrupted_alike_in_any_subset(tmp_path):
-    dataset, cell = make_set(tmp_path, ["a"], images=6), Cell("gaussian_noise", 2)
+    dataset, cell = make_set(tmp_path, ["a"], images=6), Condition("gaussian_noise", 2)
     scorer = Scorer(Inference(Patches(1), SIZE, 1, 10))
     whole = canvases(scorer, dataset, cell)
     np.testing.assert_array_equal(canvases(scorer, dataset.subset([2, 5], ""), cell), whole[[2, 5]])
@@ -107,13 +106,13 @@ def test_attacks_climb_their_own_loss_and_leave_the_padding(
         losses = make_loss()(network(images), {k: v[None] for k, v in targets.items()})
         return sum(losses[term] for term in terms)
 
-    clean = tf.constant(canvases(scorer, dataset, Cell()))
+    clean = tf.constant(canvases(scorer, dataset, Condition()))
     with tf.GradientTape() as tape:
         tape.watch(clean)
         loss = loss_of(clean)
     expected = 4 * np.sign(tape.gradient(loss, clean))
     expected[:, 8:] = 0
-    cell = Cell(attack=f"fgsm{suffix}", epsilon=4)
+    cell = Condition(attack=f"fgsm{suffix}", epsilon=4)
     np.testing.assert_allclose(255 * (canvases(scorer, dataset, cell) - clean), expected, atol=1e-3)
 
     attacked = canvases(scorer, dataset, dataclasses.replace(cell, attack=f"pgd{suffix}"))

@@ -14,7 +14,7 @@ from keras_advrobust.detection.anchors import (
     overlaps_of_codes,
 )
 from keras_advrobust.detection.canvas import place_on_canvas
-from keras_advrobust.detection.postprocess import best_candidates, suppress_overlaps
+from keras_advrobust.detection.inference import best_candidates, suppress_overlaps
 from tests.detection.plain import giou, iou
 
 ANCHORS = anchor_boxes((40, 56), (3, 4), 2.0, (1, 2, 0.5))

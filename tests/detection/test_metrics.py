@@ -5,9 +5,8 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from keras_advrobust.detection.data.coco import read_coco
-from keras_advrobust.detection.data.dataset import DetectionSet, LabelledImage
-from keras_advrobust.detection.data.sources import FileSource
+from keras_advrobust.detection.data.formats.coco import read_coco
+from keras_advrobust.detection.data.samples import DetectionSet, FileSource, LabelledImage
 from keras_advrobust.detection.metrics import NAMES, CocoScores
 
 BOXES = [(0, 0, 50, 50), (50, 50, 90, 90), (0, 60, 40, 99)]

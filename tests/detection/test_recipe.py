@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.attacks.lost_gradients import watching_gradients
+from keras_advrobust.attacks.signed_gradient import watching_gradients
 from keras_advrobust.backbones.normalization import NORMALIZATIONS, standardize
 from keras_advrobust.detection import (
     DetAdvProp,
@@ -17,8 +17,8 @@ from keras_advrobust.detection import (
     RetinaNet,
 )
 from keras_advrobust.detection.data.anchor_fit import fit_anchors, fit_canvas
-from keras_advrobust.detection.data.dataset import LabelledImage
-from keras_advrobust.detection.head_training import HeadTraining
+from keras_advrobust.detection.data.samples import LabelledImage
+from keras_advrobust.detection.methods.det_advprop import HeadTraining
 from keras_advrobust.layers import split_norms
 from keras_advrobust.training import Optimization
 from tests.detection.small_training import SEEDS, SIZE, make_batch, toy_model

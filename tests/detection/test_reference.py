@@ -10,9 +10,9 @@ import tensorflow as tf
 import keras_advrobust
 from keras_advrobust.cli import main
 from keras_advrobust.detection import DetectionLoss, EfficientDet, assign_targets
-from keras_advrobust.detection.data.coco import read_coco
-from keras_advrobust.detection.postprocess import best_candidates, suppress_overlaps
-from keras_advrobust.detection.pretrained import from_google_checkpoint
+from keras_advrobust.detection.data.formats.coco import read_coco
+from keras_advrobust.detection.inference import best_candidates, suppress_overlaps
+from keras_advrobust.detection.models.pretrained import from_google_checkpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import fused
 

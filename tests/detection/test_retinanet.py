@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from keras_advrobust.cli import config, main
 from keras_advrobust.detection import DetAdvProp, DetectionTask, RetinaNet
-from keras_advrobust.detection.data.shapes import generate_shapes
-from keras_advrobust.detection.fpn import FPN
+from keras_advrobust.detection.data.synthetic import generate_shapes
+from keras_advrobust.detection.models.fpn import FPN
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.precision import precision
 from tests.detection.small_training import SIZE, make_batch

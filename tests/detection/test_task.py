@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from keras_advrobust.detection import DetAdvProp, DetectionTask, EfficientDet
-from keras_advrobust.detection.data.shapes import generate_shapes
+from keras_advrobust.detection.data.synthetic import generate_shapes
 from keras_advrobust.detection.metrics import CocoScores
 from keras_advrobust.errors import UserError
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_advrobust.cli import config
 from keras_advrobust.detection import DetAdvProp, MaxMaxAttack
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers import MAIN, draws, split_norms
+from keras_advrobust.layers import MAIN, rng, split_norms
 from tests.classification.small_training import GradientRecorder, relative_error
 from tests.detection import plain
 from tests.detection.small_training import ToyDetector, make_toy_batch
@@ -92,7 +92,7 @@ class PlainStep:
             self.terms[id(twins.get(id(variable), variable))] += gradient
 
     def random_aim(self, objects_only):
-        seeds = draws.stream(draws.sample_seeds(0, 0, tf.range(4)), 2)
+        seeds = rng.fold_in(rng.sample_seeds(0, 0, tf.range(4)), 2)
         aim = self.model.detection_loss.random_targets(self.network(self.images), seeds)
         if objects_only:
             aim["classes"] = np.where(self.targets["classes"] >= 0, aim["classes"], -1)

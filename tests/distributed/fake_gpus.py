@@ -2,8 +2,6 @@
 
 import tensorflow as tf
 
-from keras_advrobust.distributed import cards
-
 
 class Driver:
     def __init__(self, gigabytes=(), status=0):
@@ -30,7 +28,7 @@ def install_gpus(monkeypatch, *gigabytes):
     def set_visible(devices, kind):
         visible[:] = devices if isinstance(devices, list) else [devices]
 
-    monkeypatch.setattr(cards, "_load_driver", lambda: Driver(gigabytes))
+    monkeypatch.setattr("keras_advrobust.distributed.gpus._load_driver", lambda: Driver(gigabytes))
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: list(gpus))
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: list(visible))
     monkeypatch.setattr(tf.config, "set_visible_devices", set_visible)

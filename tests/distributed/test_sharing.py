@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.distributed import spread, worker_share
+from keras_advrobust.distributed import run_distributed, worker_share
 from keras_advrobust.errors import UserError
 
 
@@ -13,7 +13,7 @@ def test_spread_returns_each_row_once(two_replicas, size):
         return {"scaled": values * factor, "large": values > 2, "by": 0 * values + replica}
 
     with two_replicas.scope():
-        result = spread(function)(tf.range(size), 3)
+        result = run_distributed(function)(tf.range(size), 3)
     np.testing.assert_array_equal(result["scaled"], 3 * np.arange(size))
     np.testing.assert_array_equal(result["large"], np.arange(size) > 2)
     np.testing.assert_array_equal(result["by"], np.arange(size) >= (size + 1) // 2)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.classification import scoring as slice_scoring
+from keras_advrobust.classification import inference as slice_scoring
 from keras_advrobust.detection import Detector
-from keras_advrobust.detection import scoring as box_scoring
+from keras_advrobust.detection import evaluator as box_scoring
 from tests.evaluation.toys import SIDE, SIZE, Patches, brightness_model, write_boxes, write_slices
 
 

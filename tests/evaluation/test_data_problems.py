@@ -10,9 +10,9 @@ from PIL import Image
 from keras_advrobust.classification.data.datasets import load_training_data
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.detection import DetectionTask, Detector, EfficientDet
-from keras_advrobust.detection.data.splits import open_for_evaluation
+from keras_advrobust.detection.data.datasets import open_for_evaluation
 from keras_advrobust.errors import UserError
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 from tests.classification.data import writers
 from tests.evaluation.toys import SIZE, Patches, brightness_model, write_boxes
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_advrobust import prefetch
-from keras_advrobust.classification import corrupted, file_batches
-from keras_advrobust.detection import Detector, file_detection, scoring
+from keras_advrobust import classification, detection
+from keras_advrobust.detection import Detector
+from keras_advrobust.utils import prefetch
 from tests.evaluation.toys import SIZE, Patches, brightness_model, write_boxes, write_slices
 
 AREA = 16 * 16
@@ -56,14 +56,14 @@ def test_an_item_over_the_bound_is_made_alone():
 
 
 def test_a_detectors_corruptions(tmp_path, monkeypatch):
-    counts = watch(monkeypatch, scoring, "corrupt")
+    counts = watch(monkeypatch, detection.evaluator, "corrupt")
     detector().evaluate(write_boxes(tmp_path, 8), "all", corruptions=["fog"], severities=[1])
     assert len(counts) == 8
     assert max(counts) <= 2
 
 
 def test_a_classifiers_corruptions(tmp_path, monkeypatch):
-    counts = watch(monkeypatch, corrupted, "open_input")
+    counts = watch(monkeypatch, classification.evaluator, "open_input")
     index = write_slices(tmp_path, [[60, 70, 80, 90], [160, 170, 180, 190]], side=16)
     brightness_model().evaluate(index, attacks=[], corruptions=["fog"], severities=[1])
     assert len(counts) == 8
@@ -72,7 +72,7 @@ def test_a_classifiers_corruptions(tmp_path, monkeypatch):
 
 def test_a_detectors_predictions(tmp_path, monkeypatch):
     write_boxes(tmp_path, 16)
-    model, counts = detector(), watch(monkeypatch, file_detection, "read_image")
+    model, counts = detector(), watch(monkeypatch, detection.predictor, "read_image")
     ahead = []
     for number, _ in enumerate(model.predict_files(model.find_inputs(tmp_path))):
         ahead.append(len(counts) - number)
@@ -86,6 +86,6 @@ def test_a_classifiers_predictions(suffix, options, tmp_path, monkeypatch):
     for number in range(8):
         image = Image.fromarray(np.full((16, 16), number, np.uint8))
         image.save(tmp_path / f"{number}.{suffix}", **options)
-    counts = watch(monkeypatch, file_batches, "open_input")
+    counts = watch(monkeypatch, classification.predictor, "open_input")
     assert len(brightness_model().predict(tmp_path)) == 8
     assert max(counts) <= 2

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.attacks.tracing import trace_for_any_batch
+from keras_advrobust.attacks.classifier import trace_for_any_batch
 from keras_advrobust.detection import Detector
 from tests.evaluation.toys import SIZE, Patches, brightness_model, write_boxes, write_slices
 

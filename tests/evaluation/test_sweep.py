@@ -10,11 +10,11 @@ from scipy import stats
 
 from keras_advrobust import corruptions
 from keras_advrobust.classification import Preprocessing
-from keras_advrobust.classification.exam import ClassificationExam
+from keras_advrobust.classification.evaluator import ClassificationEvaluator
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate, short_names
-from keras_advrobust.exam import Cell, ExamData
-from keras_advrobust.input_keys import key_of_path
+from keras_advrobust.interfaces import Condition, EvalData
+from keras_advrobust.io.input_keys import key_of_path
 from tests.evaluation.toys import brightness_model, write_slices
 
 LEVELS = [60, 110, 118, 123, 126], [130, 134, 139, 150, 200]
@@ -27,7 +27,7 @@ def index(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _no_masking_checks(monkeypatch):
-    monkeypatch.setattr(ClassificationExam, "audit", lambda *_: {})
+    monkeypatch.setattr(ClassificationEvaluator, "check_masking", lambda *_: {})
 
 
 @pytest.fixture
@@ -37,15 +37,15 @@ def scored(monkeypatch):
     class Cells(list):
         stop_at = None
 
-    cells, score = Cells(), ClassificationExam.score
+    cells, score = Cells(), ClassificationEvaluator.score
 
-    def spy(exam, cell, progress):
+    def spy(evaluator, cell, progress):
         if cell == cells.stop_at:
             raise KeyboardInterrupt
         cells.append(cell)
-        return score(exam, cell, progress)
+        return score(evaluator, cell, progress)
 
-    monkeypatch.setattr(ClassificationExam, "score", spy)
+    monkeypatch.setattr(ClassificationEvaluator, "score", spy)
     return cells
 
 
@@ -66,7 +66,7 @@ def test_a_full_sweep_equals_a_plain_loop(index):
         ]
         return (np.mean(images, (1, 2, 3)) - 128.501) * np.where(is_light, 1, -1)
 
-    grid = np.array([[margins(Cell(n, s)) for s in range(1, 6)] for n in corruptions.NAMES])
+    grid = np.array([[margins(Condition(n, s)) for s in range(1, 6)] for n in corruptions.NAMES])
     metrics = brightness_model(128.501).evaluate(
         index, corruptions="all", attacks=["pgd"], budgets=()
     )
@@ -118,10 +118,10 @@ def test_a_volume_is_corrupted_at_its_own_size_after_the_window(tmp_path):
     (tmp_path / "dark").mkdir()
     sitk.WriteImage(sitk.GetImageFromArray(hounsfield), tmp_path / "dark/a.nii.gz")
     (tmp_path / "index.csv").write_text("path,label\ndark/a.nii.gz,dark")
-    exam = brightness_model().open_exam(ExamData(tmp_path / "index.csv")).subset([0, 2])
-    cell = Cell("gaussian_noise", 5)
-    images, _ = next(exam.chunks(cell))
-    for image, number, key in zip(images, (1, 3), exam.keys, strict=True):
+    evaluator = brightness_model().make_evaluator(EvalData(tmp_path / "index.csv")).subset([0, 2])
+    cell = Condition("gaussian_noise", 5)
+    images, _ = next(evaluator.chunks(cell))
+    for image, number, key in zip(images, (1, 3), evaluator.keys, strict=True):
         grey = np.round(255 * np.clip((hounsfield[number] + 600) / 1500 + 0.5, 0, 1))
         pixels = np.dstack([grey] * 3).astype(np.uint8)
         noisy = corruptions.corrupt(pixels, "gaussian_noise", 5, cell.seed(key))
@@ -131,13 +131,13 @@ def test_a_volume_is_corrupted_at_its_own_size_after_the_window(tmp_path):
 def test_an_interrupted_sweep_goes_on_at_its_cell(index, scored, tmp_path):
     models, request = {"a": brightness_model()}, Request(index, corruptions=["fog"], attacks=())
     uninterrupted = evaluate(models, request).as_metrics()
-    scored.stop_at = Cell("fog", 4)
+    scored.stop_at = Condition("fog", 4)
     with pytest.raises(KeyboardInterrupt):
         evaluate(models, request, tmp_path / "cells")
     scored.stop_at = None
     scored.clear()
     resumed = evaluate({"a": brightness_model()}, request, tmp_path / "cells").as_metrics()
-    assert scored == [Cell("fog", 4), Cell("fog", 5)]
+    assert scored == [Condition("fog", 4), Condition("fog", 5)]
     assert resumed == uninterrupted
 
 

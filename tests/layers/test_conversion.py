@@ -14,7 +14,7 @@ from keras_advrobust.layers import (
     norm_mode,
     split_norms,
 )
-from keras_advrobust.layers.nesting import all_layers
+from keras_advrobust.utils.private_api import all_layers
 from tests.plain_keras import outputs_without_this_package
 
 IMAGES = np.random.default_rng(0).uniform(size=(4, 32, 32, 3)).astype("float32")

@@ -4,7 +4,7 @@ import json
 
 from PIL import Image
 
-from keras_advrobust.detection.file_detection import find_inputs
+from keras_advrobust.detection.predictor import find_inputs
 from keras_advrobust.interfaces import Prediction
 
 ANSWER = {"height": 16, "width": 16, "detections": []}

@@ -9,11 +9,11 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from keras_advrobust.classification import Preprocessing, SliceClassifier, scoring
+from keras_advrobust.classification import Preprocessing, SliceClassifier, inference
 from keras_advrobust.detection import Detector
 from keras_advrobust.errors import UserError
 from keras_advrobust.prediction import write_predictions
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 from tests.classification.data import writers
 from tests.prediction.videos import read_video, write_video
 
@@ -121,7 +121,7 @@ def test_a_user_s_own_annotated_folder_is_not_written_to(detector, tmp_path):
 
 
 def test_ct_inputs_get_the_answers_in_a_folder_that_they_get_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(scoring, "BATCH", 4)
+    monkeypatch.setattr(inference, "BATCH", 4)
     layers = [keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2)]
     model = SliceClassifier(keras.Sequential(layers), ["clear", "opacity"], Preprocessing(8))
     for number in range(5):

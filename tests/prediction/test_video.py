@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.prediction.video import read_frames, video_writer
-from keras_advrobust.terminal import log
+from keras_advrobust.io.video import read_frames, video_writer
+from keras_advrobust.utils.terminal import log
 from tests.prediction.videos import read_video, write_video
 
 

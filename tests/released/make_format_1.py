@@ -10,10 +10,11 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import keras_advrobust
 from keras_advrobust.classification.data.phantoms import generate_phantoms
-from keras_advrobust.cli import main
 from keras_advrobust.detection.data.shapes import generate_shapes
+
+import keras_advrobust
+from keras_advrobust.cli import main
 
 ARCHIVE = Path(__file__).resolve().with_name("format_1.tar.xz")
 SETTINGS = {

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from keras_advrobust.classification.exam import ClassificationExam
+from keras_advrobust.classification.evaluator import ClassificationEvaluator
 from keras_advrobust.cli.tables import print_evaluation
 from keras_advrobust.detection import Detector
 from keras_advrobust.evaluation import Evaluation, Request, evaluate
@@ -49,7 +49,7 @@ def test_only_what_differs_from_an_attack_s_standard_is_named():
 
 
 def test_tables_report_and_metrics_name_a_weakened_attack(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(ClassificationExam, "audit", lambda *_: {})
+    monkeypatch.setattr(ClassificationEvaluator, "check_masking", lambda *_: {})
     options = {"attacks": ["pgd"], "attack_steps": 2, "corruptions": "fog", "severities": [1]}
     request = Request(write_slices(tmp_path, LEVELS), budgets=[4], **options)
     evaluation = evaluate({"a": brightness_model()}, request)

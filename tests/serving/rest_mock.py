@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from keras_advrobust.serving.session import serving
+from keras_advrobust.serving.saved_model import serving
 from tests.test_manual import ROOT, blocks_of
 
 PATH = "/v1/models/mine:predict"

@@ -5,9 +5,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification import Preprocessing, SliceClassifier
 from keras_advrobust.detection import Detector
-from keras_advrobust.serving.export import write_saved_model
-from keras_advrobust.serving.session import serving
-from keras_advrobust.serving.warm_up import example_input
+from keras_advrobust.serving.saved_model import example_input, serving, write_saved_model
 from tests.evaluation.toys import SIZE, Patches
 
 

@@ -14,9 +14,8 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from keras_advrobust.classification import Preprocessing, SliceClassifier
 from keras_advrobust.errors import UserError
-from keras_advrobust.serving import export as export_module
-from keras_advrobust.serving.export import export, publish
-from keras_advrobust.serving.session import serving
+from keras_advrobust.serving import saved_model as export_module
+from keras_advrobust.serving.saved_model import export, publish, serving
 from tests.serving.awkward_images import write_awkward_images
 from tests.serving.rest_mock import manuals_client
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification import CAP
 from keras_advrobust.detection import DetAdvProp, EfficientDet, MaxMaxAttack
-from keras_advrobust.detection.efficientdet import VARIANTS
+from keras_advrobust.detection.models.efficientdet import VARIANTS
 from tests.classification.small_training import GradientRecorder, batch_for, small_visformer
 from tests.detection.small_training import ToyDetector, make_toy_batch
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_advrobust import step
 from keras_advrobust.classification import CleanTraining
 from keras_advrobust.layers import recomputed
 from keras_advrobust.layers.split_batch_norm import moving_statistics
-from keras_advrobust.step import replica_xla
 from tests.classification.small_training import flat, relative_error
 from tests.smooth import Altered
 from tests.step.steps import cap, det_advprop, gradients_of, take_step
@@ -20,10 +20,10 @@ SYNCHRONIZED = {"synchronized_batch_norm": True, "jit_compile": True}
 
 @pytest.fixture
 def as_gpus(monkeypatch):
-    monkeypatch.setattr(replica_xla, "_is_one_host_of_gpus", lambda strategy: True)
-    replica_xla._passes_a_trial.cache_clear()
+    monkeypatch.setattr(step, "_is_one_host_of_gpus", lambda strategy: True)
+    step._passes_a_trial.cache_clear()
     yield
-    replica_xla._passes_a_trial.cache_clear()
+    step._passes_a_trial.cache_clear()
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def uncompiled(as_gpus, monkeypatch):
     def function(python_function, jit_compile=False, **options):
         return tf.function(python_function, **options)
 
-    monkeypatch.setattr(replica_xla, "tf", Altered(tf, function=function))
+    monkeypatch.setattr(step, "tf", Altered(tf, function=function))
 
 
 def exchanges(graph):
@@ -107,7 +107,7 @@ def test_the_shared_trace_takes_the_same_step(make, execution, two_replicas, unc
 def test_xla_compiles_the_step_with_its_exchanges(two_replicas, as_gpus, monkeypatch):
     """TensorFlow raises this error once every replica has compiled and has joined the group."""
     with monkeypatch.context() as patch:
-        patch.setattr(replica_xla, "_passes_a_trial", lambda strategy: True)
+        patch.setattr(step, "_passes_a_trial", lambda strategy: True)
         with pytest.raises(tf.errors.UnimplementedError, match=r"Collectives .* CPU devices"):
             take_step(det_advprop, two_replicas, **SYNCHRONIZED)
 

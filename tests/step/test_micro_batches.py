@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, strategies
 
-from keras_advrobust.step.micro_batches import part_sizes, sum_over_parts
+from keras_advrobust.step import part_sizes, sum_over_parts
 
 
 @pytest.mark.parametrize(

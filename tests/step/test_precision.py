@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.backbones.deit import DeiT
 from keras_advrobust.classification import CAP, FastAdversarialTraining
+from keras_advrobust.classification.models.deit import DeiT
 from keras_advrobust.detection import DetAdvProp, EfficientDet, MaxMaxAttack
 from keras_advrobust.layers.precision import precision, set_precision
 from tests.classification.small_training import (

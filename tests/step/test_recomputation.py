@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.detection import DetAdvProp, MaxMaxAttack, max_max_attack
-from keras_advrobust.layers import draws
+from keras_advrobust.detection import DetAdvProp, MaxMaxAttack
+from keras_advrobust.detection.methods import max_max_attack
+from keras_advrobust.layers import rng
 from keras_advrobust.layers.recomputation import recomputed, recomputing
 from keras_advrobust.layers.split_batch_norm import moving_statistics
 from tests.classification.small_training import flat, relative_error, small_deit
@@ -42,7 +43,7 @@ def test_drop_connect_follows_the_sample_and_its_chance():
     backbone, x = detector_with_drop_connect().backbone, tf.zeros([2000, 1, 1, 1])
 
     def last_factors(first, step=0):
-        with draws.seeded_layers(draws.sample_seeds(0, step, tf.range(first, 2000))):
+        with rng.seeded_layers(rng.sample_seeds(0, step, tf.range(first, 2000))):
             return backbone._survivals(x[first:], True)[-1][0].numpy().ravel()
 
     factors, count = last_factors(0), len(backbone.blocks)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.backbones.deit import DeiT
 from keras_advrobust.classification import (
     ClassificationTask,
     CleanTraining,
@@ -15,10 +14,11 @@ from keras_advrobust.classification import (
     Preprocessing,
 )
 from keras_advrobust.classification.data.datasets import load_training_data
+from keras_advrobust.classification.models.deit import DeiT
 from keras_advrobust.detection import DetectionTask, EfficientDet
 from keras_advrobust.errors import UserError
-from keras_advrobust.input_keys import Keys
-from keras_advrobust.interfaces import Stage, TrainingInputs
+from keras_advrobust.interfaces import TrainingInputs, TrainingStage
+from keras_advrobust.io.input_keys import Keys
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.training import Optimization, train
 from tests.classification.data import writers
@@ -200,7 +200,7 @@ def test_a_checkpoint_with_a_value_for_each_slice_is_not_called_damaged(tmp_path
         made = ToyTask()
         model = CleanTraining(made.network)
         model.margins = model.add_weight((size,), trainable=False)
-        made.stages = [Stage("clean", lambda steps: model)]
+        made.stages = [TrainingStage("clean", lambda steps: model)]
         return made
 
     run_toy(tmp_path, task=task(10))

@@ -2,12 +2,12 @@ import keras
 import numpy as np
 import pytest
 
+from keras_advrobust import step
 from keras_advrobust.classification import CleanTraining
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import SplitBatchNormalization
-from keras_advrobust.step import replica_xla
-from keras_advrobust.terminal import log
 from keras_advrobust.training import Execution
+from keras_advrobust.utils.terminal import log
 from tests.distributed.fake_gpus import install_gpus
 from tests.training.toy_task import ToyTask, checkpointed, run_toy
 
@@ -65,8 +65,8 @@ def test_batch_norm_on_two_replicas(batch_size, settings, expected, warns, two_r
 
 
 def test_micro_batches_are_synchronised_where_xla_can(two_replicas, messages, monkeypatch):
-    monkeypatch.setattr(replica_xla, "_is_one_host_of_gpus", lambda strategy: True)
-    monkeypatch.setattr(replica_xla, "_passes_a_trial", lambda strategy: True)
+    monkeypatch.setattr(step, "_is_one_host_of_gpus", lambda strategy: True)
+    monkeypatch.setattr(step, "_passes_a_trial", lambda strategy: True)
     with two_replicas.scope():
         report(64, batch_norm_images=64, micro_batch_size=16, jit_compile=True)
     assert "with XLA" in messages.messages[0]

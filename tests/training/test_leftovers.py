@@ -6,8 +6,8 @@ import uuid
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.files import write_text
 from keras_advrobust.training import run_lock
+from keras_advrobust.utils.files import write_text
 from tests.training.toy_task import run_toy
 
 

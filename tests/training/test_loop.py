@@ -11,10 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorflow import make_ndarray
 
 from keras_advrobust.errors import Interrupted, UserError
-from keras_advrobust.files import any_path
-from keras_advrobust.interfaces import Stage
+from keras_advrobust.interfaces import TrainingStage
 from keras_advrobust.training import Execution, run_lock
 from keras_advrobust.training.state import TrainingState
+from keras_advrobust.utils.files import any_path
 from tests.training.toy_task import ToyTask, checkpointed, run_toy
 
 
@@ -171,7 +171,7 @@ def test_a_float16_run_validates_and_saves_in_float32_and_may_go_on_in_float32(t
 
 def test_the_batches_are_told_where_the_last_stage_starts(tmp_path):
     task = ToyTask(batch_norm=False)
-    task.stages.insert(0, Stage("first", task.stages[0].make_model, share=0.4))
+    task.stages.insert(0, TrainingStage("first", task.stages[0].make_model, fraction=0.4))
     with mock.patch.object(task, "batches", wraps=task.batches) as batches:
         run_toy(tmp_path, steps=8, task=task)
     assert batches.call_args_list[0] == mock.call(4, 0, 0, mock.ANY, 3)

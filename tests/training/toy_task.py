@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification import CleanTraining
 from keras_advrobust.distributed import worker_share
-from keras_advrobust.interfaces import Stage, TrainingInputs
+from keras_advrobust.interfaces import TrainingInputs, TrainingStage
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.training import Optimization, train
 
@@ -41,7 +41,7 @@ class ToyTask:
             validated_on=set("abc"),
             metadata=lambda: identity,
         )
-        self.stages = [Stage("clean", lambda steps: CleanTraining(self.network))]
+        self.stages = [TrainingStage("clean", lambda steps: CleanTraining(self.network))]
 
     def restore(self, choices, trained_on, validated_on):
         pass

@@ -14,7 +14,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 
-from keras_advrobust.timing import Step, time_step
+from keras_advrobust.utils.timing import Step, time_step
 
 from .workers import DeviceLock, Figures, others_paused, report
 

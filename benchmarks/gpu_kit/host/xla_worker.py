@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from keras_advrobust.timing import Step, time_step
+from keras_advrobust.utils.timing import Step, time_step
 
 from . import arrays
 from .program import Program, device_name

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from keras_advrobust.classification.data.class_names import match_classes, name_classes
-from keras_advrobust.classification.data.entries import Entry
-from keras_advrobust.classification.data.index import read_index
+from keras_advrobust.classification.data.formats.base import IndexEntry
+from keras_advrobust.classification.data.layouts import read_index
 from keras_advrobust.classification.data.loading import fit_to_images
 from keras_advrobust.classification.data.preprocessing import Preprocessing
+from keras_advrobust.classification.data.samples import Sample, SliceSet, SliceStore
 from keras_advrobust.classification.data.scans import Scan, read_scans
-from keras_advrobust.classification.data.slice_set import Sample, SliceSet
-from keras_advrobust.classification.data.slice_store import SliceStore
 from keras_advrobust.classification.data.splits import (
     KnownSplits,
     assign_splits,
@@ -22,10 +21,10 @@ from keras_advrobust.classification.data.splits import (
     with_patients,
 )
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.files import AnyPath
-from keras_advrobust.input_keys import Keys, keys_of_path, unseen_indices
-from keras_advrobust.reading.damage import are_too_many
-from keras_advrobust.reading.split_names import SPLITS, split_named
+from keras_advrobust.io.damage import are_too_many
+from keras_advrobust.io.input_keys import Keys, keys_of_path, unseen_indices
+from keras_advrobust.io.split_names import SPLITS, split_named
+from keras_advrobust.utils.files import AnyPath
 
 _MOST_FORMER_TEST_SHARE = 0.3
 
@@ -180,7 +179,7 @@ class _Reading:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        entries: Sequence[IndexEntry],
         class_names: Sequence[str],
         preprocessing: Preprocessing,
         problems: list[str],
@@ -230,7 +229,7 @@ class _Reading:
         return SliceSet(samples, self.class_names, self.preprocessing, self.store)
 
 
-def _readable_keys(entries: Sequence[Entry]) -> dict[Path, Keys]:
+def _readable_keys(entries: Sequence[IndexEntry]) -> dict[Path, Keys]:
     keys = {}
     for entry in entries:
         with contextlib.suppress(OSError, ValueError):  # named when the inputs are read
@@ -240,7 +239,7 @@ def _readable_keys(entries: Sequence[Entry]) -> dict[Path, Keys]:
 
 def _seen_scans(
     reading: _Reading,
-    entries: Sequence[Entry],
+    entries: Sequence[IndexEntry],
     scored: Sequence[Scan],
     keys: Mapping[Path, Keys],
     known: KnownSplits,
@@ -258,7 +257,7 @@ def _seen_scans(
     return seen
 
 
-def _as_validation(entries: Sequence[Entry], source: AnyPath) -> list[Entry]:
+def _as_validation(entries: Sequence[IndexEntry], source: AnyPath) -> list[IndexEntry]:
     chosen = [entry for entry in entries if entry.split in (None, "val")]
     if not chosen:
         raise UserError(f"{source} has splits, but no val split. Add one, or give another set.")

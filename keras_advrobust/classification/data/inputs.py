@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from keras_advrobust.classification.data import dicom, nifti, scan_kinds
-from keras_advrobust.classification.data.csv_index import INDEX_SUFFIXES, listed_paths
-from keras_advrobust.classification.data.nifti import is_nifti
-from keras_advrobust.classification.data.scan_kinds import AXIAL, Kind
+from keras_advrobust.classification.data.formats import dicom, nifti, scan_kinds
+from keras_advrobust.classification.data.formats.csv_index import INDEX_SUFFIXES, listed_paths
+from keras_advrobust.classification.data.formats.nifti import is_nifti
+from keras_advrobust.classification.data.formats.scan_kinds import AXIAL, Kind
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.reading.folders import SYSTEM_FOLDERS, visible_files
-from keras_advrobust.reading.images import IMAGE_SUFFIXES
+from keras_advrobust.io.folders import SYSTEM_FOLDERS, visible_files
+from keras_advrobust.io.images import IMAGE_SUFFIXES
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff"})
 INPUT_KINDS = "PNG, JPEG or TIFF images, NIfTI volumes or DICOM files"

@@ -1,21 +1,28 @@
 """Turns one image, volume file or DICOM series into network input."""
 
+import contextlib
 import dataclasses
 import functools
+import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import cv2
 import numpy as np
 import tensorflow as tf
+from PIL.TiffImagePlugin import TiffImageFile
 
-from keras_advrobust.classification.data import sixteen_bit
+from keras_advrobust.classification.data.formats.volumes import read_volume
 from keras_advrobust.classification.data.inputs import TIFF_SUFFIXES, is_image, is_volume
-from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSAL, Preprocessing
-from keras_advrobust.classification.data.tiff import decode_tiff
-from keras_advrobust.classification.data.volumes import read_volume
+from keras_advrobust.classification.data.preprocessing import (
+    SIXTEEN_BIT_REFUSAL,
+    Preprocessing,
+    infer_encoding,
+)
 from keras_advrobust.errors import UserError
-from keras_advrobust.reading.damage import require_complete
-from keras_advrobust.reading.images import FORMATS, decode_png, is_sixteen_bit_png, refusal_in
+from keras_advrobust.io.damage import require_complete
+from keras_advrobust.io.images import FORMATS, decode_png, is_sixteen_bit_png, refusal_in
+from keras_advrobust.io.limits import MAX_PIXELS, TOO_MANY_PIXELS
 
 _Converter = Callable[[Preprocessing, tf.Tensor], tf.Tensor]
 _CHANNELS_LAST = [None, None, None]
@@ -87,7 +94,7 @@ def fit_to_images(
         return preprocessing
     sample = paths[:: max(1, len(paths) // _FILES_TO_INFER_FROM)]
     values = np.concatenate([_sixteen_bit_values(path) for path in sample])
-    encoding = sixteen_bit.infer_encoding(values)
+    encoding = infer_encoding(values)
     for name, value in encoding.items():
         problems.append(
             f"The 16-bit images hold {values.min()} to {values.max()}, so they are read with "
@@ -140,3 +147,28 @@ def _sixteen_bit_values(path: Path) -> np.ndarray:
 def _traced(converter: _Converter, preprocessing: Preprocessing) -> Callable[..., tf.Tensor]:
     function = tf.function(lambda values: converter(preprocessing, values), autograph=False)
     return function.get_concrete_function(_INPUT_SPECS[converter])
+
+
+def decode_tiff(encoded: bytes, path: Path) -> np.ndarray:
+    """[height, width, 1 or 3 (RGB)], in the file's own number type. `path` is for messages."""
+    if _pixel_count(encoded) > MAX_PIXELS:
+        raise UserError(f"{path} {TOO_MANY_PIXELS}")
+    try:
+        data = np.frombuffer(encoded, np.uint8)
+        _, pages = cv2.imdecodemulti(data, cv2.IMREAD_UNCHANGED, range=(0, 2))
+    except cv2.error:
+        pages = ()
+    if not pages:
+        raise UserError(f"{path} is damaged, or is not a TIFF image. Replace or remove it.")
+    if len(pages) > 1:
+        raise UserError(f"{path} has several pages. Save it as NIfTI, or one slice per file.")
+    pixels = np.atleast_3d(pages[0])
+    return pixels[..., 2::-1] if pixels.shape[-1] >= 3 else pixels[..., :1]
+
+
+def _pixel_count(encoded: bytes) -> int:
+    """From the header. 0 for the number types that only OpenCV reads, which has its own limit."""
+    with contextlib.suppress(SyntaxError, OSError, ValueError):
+        image = TiffImageFile(io.BytesIO(encoded))
+        return image.width * image.height
+    return 0

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_advrobust.classification.augmentations import Augmentation, Example
-from keras_advrobust.classification.data.slice_set import SliceSet
+from keras_advrobust.classification.data.augmentation import Example, SampleAugmentation
+from keras_advrobust.classification.data.samples import SliceSet
 from keras_advrobust.distributed import worker_share
 
 _NOT_STORED = -1
@@ -18,7 +18,7 @@ def training_batches(
     first_step: int = 0,
     flip: bool = True,
     context: tf.distribute.InputContext | None = None,
-    augmentation: Augmentation | None = None,
+    augmentation: SampleAugmentation | None = None,
     augment_from_step: int = 0,
 ) -> tf.data.Dataset:
     """Endless full batches of images and {"labels": probabilities [batch, classes], "indices"}.
@@ -40,7 +40,7 @@ def training_batches(
         target = tf.one_hot(label, len(slices.class_names))
         return Example(tf.ensure_shape(flipped, image.shape), target)
 
-    def augment(augmentation: Augmentation, example: Example, position: tf.Tensor) -> Example:
+    def augment(augmentation: SampleAugmentation, example: Example, position: tf.Tensor) -> Example:
         key = tf.stack([tf.constant(~seed, tf.int64), position])  # never one of `epoch_order`'s
         for_partner, for_flips, for_augmentation = tf.unstack(tf.random.split(key, 3))
 

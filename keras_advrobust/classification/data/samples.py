@@ -1,35 +1,96 @@
-"""Draws a few slices of each class, as the network sees them."""
+"""The labelled slices of one split."""
 
-import collections
-import contextlib
-from collections.abc import Iterator
+import dataclasses
+import functools
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from keras_advrobust.classification.data.index import read_index
-from keras_advrobust.classification.data.loading import fit_to_images, load_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.errors import UserError
-from keras_advrobust.lettering import text_picture
-
-_SAMPLES = 6  # for each class
+from keras_advrobust.io.input_keys import Keys, keys_of_path
 
 
-def draw_samples(
-    data: Path, preprocessing: Preprocessing, images: Path | None = None
-) -> Iterator[tuple[str, Image.Image]]:
-    """Names and labelled pictures. A volume shows the middle one of its selected slices."""
-    entries = read_index(data, images, None, [])
-    preprocessing = fit_to_images(preprocessing, [entry.path for entry in entries], [])
-    by_label = collections.defaultdict(list)
-    for index, entry in enumerate(entries):
-        by_label[entry.label].append(index)
-    for label, indices in by_label.items():
-        for index in indices[:: 1 + (len(indices) - 1) // _SAMPLES]:
-            with contextlib.suppress(UserError):  # the summary names what cannot be read
-                slices = load_input(entries[index].path, preprocessing)
-                picture = Image.fromarray(np.round(255 * slices[len(slices) // 2]).astype(np.uint8))
-                picture.paste(text_picture(label, 11, "yellow", "black"), (2, 2))
-                yield f"{index}-{entries[index].path.stem[:100]}", picture
+class SliceStore:
+    """A temporary file with no name, which leaves nothing behind even if the process is killed."""
+
+    def __init__(self, size: tuple[int, int]) -> None:
+        self._size = size
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._extents: list[tuple[int, int]] = []
+        self._lock = threading.Lock()
+
+    def add(self, image: np.ndarray) -> int:
+        """Stores float32 [height, width, 3] and returns its key."""
+        is_grey = (image == image[..., :1]).all()
+        data = (image[..., :1] if is_grey else image).tobytes()
+        with self._lock:
+            self._extents.append((len(data), self._file.tell()))
+            try:
+                self._file.write(data)
+                self._file.flush()
+            except OSError as error:
+                raise UserError(
+                    f"Slices cannot be written to {tempfile.gettempdir()} ({error.strerror}). "
+                    "Point TMPDIR at a larger disk, or lower Preprocessing.max_slices."
+                ) from error
+            return len(self._extents) - 1
+
+    def read(self, key: int) -> np.ndarray:
+        """float32 [height, width, 3]."""
+        values = np.frombuffer(os.pread(self._file.fileno(), *self._extents[key]), np.float32)
+        return np.broadcast_to(values.reshape(*self._size, -1), (*self._size, 3)).copy()
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    path: Path
+    slice_number: int  # counted from the feet; 0 for an image
+    label: int
+    study: str
+    patient: str  # where the data names none, a group of similar slices
+    store_key: int | None  # None for an image that the pipeline decodes itself
+
+
+@dataclasses.dataclass(frozen=True)
+class SliceSet:
+    samples: Sequence[Sample]
+    class_names: Sequence[str]
+    preprocessing: Preprocessing
+    store: SliceStore
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """int32 [slices]: indices into `class_names`."""
+        return np.array([sample.label for sample in self.samples], np.int32)
+
+    @property
+    def studies(self) -> list[str]:
+        return [sample.study for sample in self.samples]
+
+    @property
+    def patients(self) -> list[str]:
+        return [sample.patient for sample in self.samples]
+
+    @functools.cached_property
+    def inputs(self) -> list[tuple[Keys, int]]:
+        """The keys and the label of each file or series that the slices come from."""
+        labels = {sample.path: sample.label for sample in self.samples}
+        return [(keys_of_path(path), label) for path, label in labels.items()]
+
+    def input_keys(self) -> set[str]:
+        return {keys.content for keys, _ in self.inputs}
+
+    def at_most(self, count: int) -> "SliceSet":
+        """A fixed random part, in the same order, for a quick look."""
+        chosen = np.sort(np.random.RandomState(0).permutation(len(self))[:count])
+        return dataclasses.replace(self, samples=[self.samples[index] for index in chosen])

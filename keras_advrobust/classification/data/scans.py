@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from keras_advrobust.classification.data import near_duplicates
-from keras_advrobust.classification.data.entries import Entry
+from keras_advrobust.classification.data.formats.base import IndexEntry
 from keras_advrobust.classification.data.loading import open_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
-from keras_advrobust.classification.data.slice_store import SliceStore
+from keras_advrobust.classification.data.samples import SliceStore
 from keras_advrobust.errors import UserError
 
 # Each thread holds a whole volume.
@@ -24,7 +24,7 @@ _MOST_THREADS = 4
 class Scan:
     """An entry that has been read."""
 
-    entry: Entry
+    entry: IndexEntry
     slice_numbers: Sequence[int]
     store_keys: Sequence[int | None]  # None for an image that the pipeline decodes itself
     fingerprints: np.ndarray  # [slices, features]
@@ -35,7 +35,10 @@ class Scan:
 
 
 def read_scans(
-    entries: Sequence[Entry], preprocessing: Preprocessing, store: SliceStore, problems: list[str]
+    entries: Sequence[IndexEntry],
+    preprocessing: Preprocessing,
+    store: SliceStore,
+    problems: list[str],
 ) -> tuple[list[Scan], list[str]]:
     """The readable scans, and a message for each of the others."""
     # A model's size and window must not change which slices count as alike, and so the splits.
@@ -44,7 +47,7 @@ def read_scans(
     )
     remarks: list[str] = []
 
-    def read(entry: Entry) -> tuple[Scan, str | None] | str:
+    def read(entry: IndexEntry) -> tuple[Scan, str | None] | str:
         try:
             opened = open_input(entry.path, preprocessing, remarks)
             thumbnails = opened.images(for_thumbnails).mean(axis=-1)

@@ -12,8 +12,8 @@ import numpy as np
 from keras_advrobust.classification.data import near_duplicates
 from keras_advrobust.classification.data.scans import Scan
 from keras_advrobust.errors import first_few
-from keras_advrobust.input_keys import keys_of_path
-from keras_advrobust.reading.split_names import SPLITS
+from keras_advrobust.io.input_keys import keys_of_path
+from keras_advrobust.io.split_names import SPLITS
 
 # The draws that put a patient in each split. Test's are the same whether or not val is made.
 _DRAWS = {"test": (0.0, 0.2), "val": (0.2, 0.3)}

@@ -5,12 +5,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_advrobust.classification.methods.base import Samples, require_built
 from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
-from keras_advrobust.classification.network_outputs import require_built
-from keras_advrobust.classification.training_method import Samples
 from keras_advrobust.distributed import global_size, replicas
 from keras_advrobust.errors import UserError
 from keras_advrobust.step import Gradients, Logs
+from keras_advrobust.utils.private_api import is_in_xla
 
 _ATTACKED = "attacked"
 
@@ -73,8 +73,8 @@ class AWP(WeightNoiseMethod):
     def _place_in_global_batch(self, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The rows [B] of this replica's images, and a global batch of zeros."""
         count, *shape = keras.ops.shape(images)
-        room, is_in_xla = count, tf.__internal__.get_enclosing_xla_context() is not None
-        if self.micro_batch_size is None and not is_in_xla:  # those two need equal, static shares
+        room = count
+        if self.micro_batch_size is None and not is_in_xla():  # both need equal, static shards
             room = tf.cast(tf.reduce_max(replicas.stacked(tf.cast(count, tf.float32))), tf.int32)
         rows = replicas.first_sample(room) + tf.range(count)
         return rows, tf.zeros([room * replicas.replica_count(), *shape])

@@ -1,19 +1,54 @@
 """Contour Attention Preserving training (Xiang et al., 2023)."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_advrobust.classification.distances import cross_entropy, kl_between
-from keras_advrobust.classification.guided_filter import self_guided_filter
-from keras_advrobust.classification.methods.attention_kernels import Kernels, kernel_groups
+from keras_advrobust.classification.methods.base import Samples, require_built
+from keras_advrobust.classification.methods.losses import cross_entropy, kl_between
 from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
-from keras_advrobust.classification.training_method import Samples
+from keras_advrobust.classification.models.layers import SelfAttention
 from keras_advrobust.distributed import global_size
-from keras_advrobust.settings import require_count, require_positive
+from keras_advrobust.errors import UserError
 from keras_advrobust.step import Gradients, Logs
+from keras_advrobust.utils.private_api import all_layers
+from keras_advrobust.utils.validation import require_count, require_positive
+
+Kernels = Sequence[keras.Variable | Sequence[keras.Variable]]
+
+
+def kernel_groups(network: keras.Model, kernels: Kernels | None) -> list[list[keras.Variable]]:
+    """The given kernels, or else the attention layers' trainable ones, in groups of one norm."""
+    require_built(network)
+    trainable = {id(weight) for weight in network.trainable_weights}
+    if kernels is None:
+        groups = [[k for k in group if id(k) in trainable] for group in _attention_groups(network)]
+    else:
+        groups = [list(each) if isinstance(each, Sequence) else [each] for each in kernels]
+        given = [id(kernel) for group in groups for kernel in group]
+        if not trainable.issuperset(given) or len(set(given)) < len(given):
+            raise UserError(
+                f"CAP's kernels must be among the trainable_weights of {network.name}, each once."
+            )
+    if not any(groups):
+        raise UserError(
+            f"{network.name} has no trainable MultiHeadAttention kernels to put CAP's noise on. "
+            "List others as kernels=[...], or set use_noise=False."
+        )
+    return [group for group in groups if group]
+
+
+def _attention_groups(network: keras.Model) -> Iterator[list[keras.Variable]]:
+    for layer in all_layers(network):
+        if isinstance(layer, SelfAttention):
+            yield from ([kernel] for kernel in layer.kernels)
+        elif isinstance(layer, keras.layers.MultiHeadAttention) and layer.built:
+            # These three are one kernel in the paper's networks.
+            yield [each.kernel for each in (layer.query_dense, layer.key_dense, layer.value_dense)]
+            yield [layer.output_dense.kernel]
 
 
 class CAP(WeightNoiseMethod):
@@ -98,3 +133,25 @@ class CAP(WeightNoiseMethod):
 
     def _surrogate_gradients(self, samples: Samples, size: tf.Tensor) -> tuple[Gradients, Logs]:
         return self.noise_directions(lambda: self.surrogate_losses(samples), size), {}
+
+
+def self_guided_filter(images: tf.Tensor, radius: int = 2, temperature: float = 0.003) -> tf.Tensor:
+    """Filters each channel of each image with itself as the guide.
+
+    Args:
+        images: float32 [B, H, W, C] in [0, 1].
+        radius: Windows have a side of `2 * radius + 1`, and are cut off at the image's border.
+        temperature: Windows whose variance is well below this are flattened, and those well
+            above it are kept.
+
+    Returns:
+        Images of the same shape and range.
+    """
+
+    def window_mean(x: tf.Tensor) -> tf.Tensor:
+        return tf.nn.avg_pool2d(x, 2 * radius + 1, 1, "SAME")
+
+    mean = window_mean(images)
+    variance = tf.maximum(window_mean(images * images) - mean * mean, 0.0)
+    kept = variance / (variance + temperature)
+    return window_mean(kept) * images + window_mean((1 - kept) * mean)

@@ -5,13 +5,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_advrobust.attacks.ascent import ascend
-from keras_advrobust.attacks.inputs import check_epsilon
-from keras_advrobust.attacks.signed_gradient import LEVEL
-from keras_advrobust.classification.distances import cross_entropy
-from keras_advrobust.classification.methods.multi_step import MultiStepMethod, uniform_start
-from keras_advrobust.classification.training_method import Samples, TrainingMethod
-from keras_advrobust.layers import draws
+from keras_advrobust.attacks.base import check_epsilon
+from keras_advrobust.attacks.signed_gradient import LEVEL, run_pgd
+from keras_advrobust.classification.methods.base import (
+    MultiStepMethod,
+    Samples,
+    TrainingMethod,
+    uniform_start,
+)
+from keras_advrobust.classification.methods.losses import cross_entropy
+from keras_advrobust.layers import rng
 
 
 class CleanTraining(TrainingMethod):
@@ -61,7 +64,7 @@ class FastAdversarialTraining(CleanTraining):
 
     def attack(self, samples: Samples) -> tf.Tensor:
         radius = self.epsilon * LEVEL * self.ramp(self.epsilon_ramp_steps)
-        return ascend(
+        return run_pgd(
             lambda candidates: cross_entropy(samples.targets, self.attack_logits(candidates)),
             samples.images,
             uniform_start(samples, radius),
@@ -86,7 +89,7 @@ class AdversarialTraining(MultiStepMethod):
         return self.attack(samples), samples.targets
 
     def attack(self, samples: Samples) -> tf.Tensor:
-        return self.climb(
+        return self.pgd_attack(
             lambda candidates: cross_entropy(samples.targets, self.attack_logits(candidates)),
             samples.images,
             uniform_start(samples, self.radius),
@@ -125,7 +128,7 @@ class AVmixup(AdversarialTraining):
         images, targets = samples.images, samples.targets
         vertex = images + self.vertex_scale * (self.attack(samples) - images)
         vertex = tf.clip_by_value(vertex, 0.0, 1.0)
-        share = draws.uniform(draws.stream(samples.seeds, 1), [1])
+        share = rng.uniform(rng.fold_in(samples.seeds, 1), [1])
         confidence = share * self.clean_confidence + (1 - share) * self.vertex_confidence
         others = (1 - targets) / (self.num_classes - 1)
         mixed = vertex + share[:, :, None, None] * (images - vertex)

@@ -5,11 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_advrobust.classification.distances import cross_entropy
+from keras_advrobust.classification.methods.base import Samples, class_scores, inspect_outputs
 from keras_advrobust.classification.methods.cross_entropy import CleanTraining
+from keras_advrobust.classification.methods.losses import cross_entropy
 from keras_advrobust.classification.methods.trades import TRADES
-from keras_advrobust.classification.network_outputs import class_scores, inspect_outputs
-from keras_advrobust.classification.training_method import Samples
 from keras_advrobust.errors import UserError
 from keras_advrobust.step import Logs
 

@@ -6,13 +6,12 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.attacks.losses import is_fooled, log_odds_of_error
-from keras_advrobust.classification.distances import cross_entropy
-from keras_advrobust.classification.methods.multi_step import MultiStepMethod, uniform_start
-from keras_advrobust.classification.training_method import Samples
+from keras_advrobust.classification.methods.base import MultiStepMethod, Samples, uniform_start
+from keras_advrobust.classification.methods.losses import cross_entropy
 from keras_advrobust.distributed import global_size
 from keras_advrobust.errors import UserError
-from keras_advrobust.settings import require_count, require_positive
 from keras_advrobust.step import Gradients, Logs
+from keras_advrobust.utils.validation import require_count, require_positive
 
 SMALLEST_RADIUS = 0.005
 _SEARCH_OVERSHOOT = 1.05  # lets the search tell that a margin is over the limit
@@ -88,7 +87,7 @@ class MMA(MultiStepMethod):
         largest = _SEARCH_OVERSHOOT * self.max_margin
         budgets = tf.minimum(tf.maximum(earlier, SMALLEST_RADIUS), largest)
         radius = budgets[:, None, None, None]
-        attacked = self.climb(
+        attacked = self.pgd_attack(
             lambda candidates: log_odds_of_error(self.attack_logits(candidates), labels),
             images,
             uniform_start(samples, radius),

@@ -7,17 +7,16 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.attacks.losses import is_fooled
-from keras_advrobust.classification.distances import (
+from keras_advrobust.classification.methods.base import MultiStepMethod, Samples, uniform_start
+from keras_advrobust.classification.methods.losses import (
     cross_entropy,
     kl_between,
     squared_error,
     squared_error_between,
 )
-from keras_advrobust.classification.methods.multi_step import MultiStepMethod, uniform_start
-from keras_advrobust.classification.training_method import Samples
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers import draws
-from keras_advrobust.settings import require_count
+from keras_advrobust.layers import rng
+from keras_advrobust.utils.validation import require_count
 
 # The gradient of a distance from the clean prediction is 0 at the clean image itself.
 START_DEVIATION = 0.001
@@ -84,7 +83,7 @@ class TRADES(MultiStepMethod):
         if self.inner_distance == "ce":
             return self.raise_distance(samples, lambda z: cross_entropy(samples.targets, z))
         clean = self(samples.images, training=False) if clean_logits is None else clean_logits
-        nudge = _TIE_NUDGE * draws.normal(draws.stream(samples.seeds, 1), [self.num_classes])
+        nudge = _TIE_NUDGE * rng.normal(rng.fold_in(samples.seeds, 1), [self.num_classes])
 
         def distance(logits: tf.Tensor) -> tf.Tensor:
             change = logits - clean
@@ -94,7 +93,7 @@ class TRADES(MultiStepMethod):
         return self.raise_distance(samples, distance)
 
     def raise_distance(self, samples: Samples, distance: Distance) -> tf.Tensor:
-        return self.climb(
+        return self.pgd_attack(
             lambda candidates: distance(self.attack_logits(candidates)),
             samples.images,
             self.attack_start(samples),
@@ -102,7 +101,7 @@ class TRADES(MultiStepMethod):
 
     def attack_start(self, samples: Samples) -> tf.Tensor:
         shape = keras.ops.shape(samples.images)[1:]
-        return samples.images + START_DEVIATION * draws.normal(samples.seeds, shape)
+        return samples.images + START_DEVIATION * rng.normal(samples.seeds, shape)
 
     def _check_choice(self, setting: str, value: str, choices: Collection[str]) -> None:
         if value not in choices:
@@ -165,4 +164,4 @@ class FAT(TRADES):
 
         tau = tf.cast(self.tau * self.ramp(self.tau_ramp_steps), tf.int32)
         start = self.attack_start(samples)
-        return self.climb(objective, samples.images, start, steps_past_success=tau)
+        return self.pgd_attack(objective, samples.images, start, steps_past_success=tau)

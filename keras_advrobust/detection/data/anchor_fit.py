@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from keras_advrobust.detection.anchors import RATIOS
-from keras_advrobust.detection.data.dataset import DetectionSet
-from keras_advrobust.detection.data.problems import Problem, tell
-from keras_advrobust.detection.fpn import LEVELS
-from keras_advrobust.detection.network import DetectionNetwork
-from keras_advrobust.detection.targets import MATCH_IOU
-from keras_advrobust.settings import height_and_width
-from keras_advrobust.terminal import log
+from keras_advrobust.detection.anchors import MATCH_IOU, RATIOS
+from keras_advrobust.detection.data.samples import DetectionSet
+from keras_advrobust.detection.models.fpn import LEVELS
+from keras_advrobust.detection.models.network import DetectionNetwork
+from keras_advrobust.io.problems import Problem, tell
+from keras_advrobust.utils.terminal import log
+from keras_advrobust.utils.validation import height_and_width
 
 _SIDE_STEP = 32  # the backbone's largest stride
 _FINEST_STRIDE = 2 ** LEVELS[0]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_advrobust.garden import garden_ops
+from keras_advrobust.utils.model_garden import garden_ops
 
 Labelled = tuple[tf.Tensor, tf.Tensor]
 """A uint8 image [H, W, 3], and its boxes [N, 4] as (ymin, xmin, ymax, xmax) in pixels."""

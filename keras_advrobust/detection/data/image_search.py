@@ -8,7 +8,8 @@ import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from keras_advrobust.detection.data.folders import (
+from keras_advrobust.detection.data.formats.base import RawImage
+from keras_advrobust.detection.data.label_files import (
     as_problems,
     files_under,
     image_names,
@@ -16,12 +17,11 @@ from keras_advrobust.detection.data.folders import (
     subfolder,
     subfolders,
 )
-from keras_advrobust.detection.data.problems import Problem
-from keras_advrobust.detection.data.raw_labels import RawImage
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.reading.images import FORMATS, is_image_name
-from keras_advrobust.reading.path_finder import PathFinder, folded, holds_derived_images
-from keras_advrobust.reading.split_names import WHOLE, split_of
+from keras_advrobust.io.images import FORMATS, is_image_name
+from keras_advrobust.io.path_finder import PathFinder, folded, holds_derived_images
+from keras_advrobust.io.problems import Problem
+from keras_advrobust.io.split_names import WHOLE, split_of
 
 _NAMES_TO_TRY = 20
 _IMAGE_FOLDERS = ("jpegimages", "images")

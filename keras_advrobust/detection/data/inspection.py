@@ -10,15 +10,15 @@ import numpy as np
 from PIL import Image
 
 from keras_advrobust.detection.data.anchor_fit import unfit_boxes
-from keras_advrobust.detection.data.dataset import DetectionSet
+from keras_advrobust.detection.data.datasets import read_split
 from keras_advrobust.detection.data.layouts import describe, find_layout
-from keras_advrobust.detection.data.problems import Problem
-from keras_advrobust.detection.data.split_checks import compare_splits, unlisted_images
-from keras_advrobust.detection.data.splits import read_split
+from keras_advrobust.detection.data.samples import DetectionSet
+from keras_advrobust.detection.data.splits import compare_splits, unlisted_images
 from keras_advrobust.detection.drawing import draw_detections
-from keras_advrobust.files import AnyPath
-from keras_advrobust.reading.images import decode_image
-from keras_advrobust.reading.split_names import SPLITS
+from keras_advrobust.io.images import decode_image
+from keras_advrobust.io.problems import Problem
+from keras_advrobust.io.split_names import SPLITS
+from keras_advrobust.utils.files import AnyPath
 
 _SAMPLES = 12  # for each split
 

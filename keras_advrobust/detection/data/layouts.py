@@ -6,28 +6,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from keras_advrobust.detection.data import record_files, voc, yolo, yolo_config
-from keras_advrobust.detection.data.box_table import is_bare_table, is_box_table, table_splits
-from keras_advrobust.detection.data.coco import coco_labels, is_cvat_subset, may_be_coco
-from keras_advrobust.detection.data.cvat import cvat_splits
-from keras_advrobust.detection.data.dataset import DetectionSet, Readers
-from keras_advrobust.detection.data.folders import (
+from keras_advrobust.detection.data.formats import tfrecord, voc, yolo, yolo_config
+from keras_advrobust.detection.data.formats.base import SplitLabels, Splits, root_tag
+from keras_advrobust.detection.data.formats.box_table import (
+    is_bare_table,
+    is_box_table,
+    table_splits,
+)
+from keras_advrobust.detection.data.formats.coco import coco_labels, is_cvat_subset, may_be_coco
+from keras_advrobust.detection.data.formats.cvat import cvat_splits
+from keras_advrobust.detection.data.formats.tfrecord import record_splits
+from keras_advrobust.detection.data.label_files import (
+    box_files,
     files_in,
     image_names,
     is_label_folder,
     listing_fault,
     subfolders,
+    unread_files,
 )
-from keras_advrobust.detection.data.label_files import box_files, unread_files
-from keras_advrobust.detection.data.problems import Problem
-from keras_advrobust.detection.data.split_labels import SplitLabels, Splits
-from keras_advrobust.detection.data.tfrecord import record_splits
-from keras_advrobust.detection.data.xml_files import root_tag
+from keras_advrobust.detection.data.samples import DetectionSet, Readers
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.files import AnyPath, any_path
-from keras_advrobust.reading import archives
-from keras_advrobust.reading.split_names import SPLITS, WHOLE, by_split, split_of
-from keras_advrobust.terminal import log
+from keras_advrobust.io import archives
+from keras_advrobust.io.problems import Problem
+from keras_advrobust.io.split_names import SPLITS, WHOLE, by_split, split_of
+from keras_advrobust.utils.files import AnyPath, any_path
+from keras_advrobust.utils.terminal import log
 
 LABEL_FORMATS = "COCO JSON, Pascal VOC, YOLO, CVAT XML, CSV or TFRecords"
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -79,7 +83,7 @@ def find_layout(data: AnyPath | str, images: AnyPath | None = None) -> Layout:
         raise UserError(f"The image folder {images} does not exist on this computer.")
     path = any_path(data)
     if not isinstance(path, Path) or not path.exists():
-        shards = record_files.find_shards(path)
+        shards = tfrecord.find_shards(path)
         splits = record_splits(shards, is_whole_folder=path.is_dir())
         read = {shard for split in splits.values() for shard in split.files()}
         return _layout(splits, [shard for shard in shards if shard not in read], [])
@@ -145,7 +149,7 @@ def _in_file(path: Path, images: Path | None) -> Splits:
         return table_splits(path, images)
     if suffix in yolo_config.CONFIG_SUFFIXES:
         return yolo.yolo_splits(yolo_config.read_config(path), images)
-    return record_splits([str(path)]) if record_files.is_record_name(path.name) else {}
+    return record_splits([str(path)]) if tfrecord.is_record_name(path.name) else {}
 
 
 def _in_folder(folder: Path, images: Path | None) -> Splits:
@@ -184,7 +188,7 @@ def _in_split_folders(folder: Path, images: Path | None) -> Splits:
 def _in_label_files(folder: Path, images: Path | None) -> Splits:
     if voc.holds_voc(folder):
         return voc.voc_splits(folder, images)
-    if shards := record_files.shards_in(folder):
+    if shards := tfrecord.shards_in(folder):
         return record_splits(shards, is_whole_folder=True)
     documents = [path for path in files_in(folder, ".json") if may_be_coco(path)]
     return _in_files(

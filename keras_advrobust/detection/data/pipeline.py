@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from keras_advrobust.detection.anchors import BACKGROUND, Targets, assign_targets
 from keras_advrobust.detection.canvas import boxes_to_canvas, place_on_canvas
 from keras_advrobust.detection.data.auto_augment import auto_augment
-from keras_advrobust.detection.data.dataset import DetectionSet
 from keras_advrobust.detection.data.mosaic import TILES, Tile, assemble, plan_tiles
 from keras_advrobust.detection.data.photometric import random_photometric
-from keras_advrobust.detection.network import DetectionNetwork
-from keras_advrobust.detection.targets import BACKGROUND, Targets, assign_targets
+from keras_advrobust.detection.data.samples import DetectionSet
+from keras_advrobust.detection.models.network import DetectionNetwork
 from keras_advrobust.distributed import worker_share
 from keras_advrobust.errors import UserError
-from keras_advrobust.reading.images import decode_image
+from keras_advrobust.io.images import decode_image
 
 _Canvas = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # with its boxes and their classes
 

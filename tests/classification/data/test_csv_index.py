@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_advrobust.classification.data.csv_index import read_csv_index
+from keras_advrobust.classification.data.formats.csv_index import read_csv_index
 from keras_advrobust.errors import UserError
 
 ROWS = [["ill/Scan (1).png", "ill, very", "p1", "train"], ["well/é%2.png", "well", "p2", "val"]]

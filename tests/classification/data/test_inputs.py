@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from keras_advrobust.classification.data.index import read_index
 from keras_advrobust.classification.data.inputs import find_inputs
+from keras_advrobust.classification.data.layouts import read_index
 from keras_advrobust.classification.data.loading import load_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.errors import UserError

@@ -8,9 +8,9 @@ from keras_advrobust.classification.data.datasets import (
     load_training_data,
     summary,
 )
+from keras_advrobust.classification.data.formats.volumes import read_volume
 from keras_advrobust.classification.data.inputs import find_inputs
 from keras_advrobust.classification.data.preprocessing import Preprocessing
-from keras_advrobust.classification.data.volumes import read_volume
 from keras_advrobust.errors import UserError
 from tests.classification.data import writers
 from tests.classification.data.writers import CAPTURE, CORONAL, SAGITTAL

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from keras_advrobust.classification.data.formats.volumes import read_volume
 from keras_advrobust.classification.data.inputs import find_inputs
 from keras_advrobust.classification.data.loading import load_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
-from keras_advrobust.classification.data.volumes import read_volume
 from keras_advrobust.errors import UserError
 from tests.classification.data import writers
 

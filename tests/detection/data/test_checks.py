@@ -11,11 +11,11 @@ from PIL import Image, ImageOps
 
 from keras_advrobust.detection.anchors import anchor_boxes
 from keras_advrobust.detection.data.anchor_fit import best_overlaps, unfit_boxes
-from keras_advrobust.detection.data.box_checks import turn_boxes
+from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
 from keras_advrobust.detection.data.inspection import Inspection
-from keras_advrobust.detection.data.splits import open_for_evaluation, open_for_training
+from keras_advrobust.detection.data.label_checks import turn_boxes
 from keras_advrobust.errors import UserError
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 from tests.detection.data.writers import (
     make_scenes,
     write_coco,

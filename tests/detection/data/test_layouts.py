@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
 from keras_advrobust.detection.data.inspection import Inspection
 from keras_advrobust.detection.data.layouts import find_splits
-from keras_advrobust.detection.data.splits import open_for_evaluation, open_for_training
 from keras_advrobust.errors import UserError
-from keras_advrobust.terminal import log
+from keras_advrobust.utils.terminal import log
 from tests.detection.data.writers import (
     NAMES,
     assert_holds,
@@ -24,7 +24,7 @@ from tests.detection.data.writers import (
     write_voc,
     write_yolo,
 )
-from tests.reading.locks import lock
+from tests.io.locks import lock
 
 SCENES = make_scenes(counts=[3] * 6)
 WRITERS = write_coco, write_voc, write_yolo, write_cvat, write_table

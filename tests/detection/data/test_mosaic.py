@@ -9,8 +9,8 @@ from PIL import Image
 
 from keras_advrobust.detection import Augmentation, EfficientDet, training_batches
 from keras_advrobust.detection.anchors import decode_boxes
+from keras_advrobust.detection.data.datasets import open_for_evaluation
 from keras_advrobust.detection.data.mosaic import assemble, plan_tiles
-from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.errors import UserError
 from tests.detection.data.writers import NAMES, write_coco, write_records
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_advrobust.detection import Augmentation, EfficientDet, training_batches
+from keras_advrobust.detection.data.datasets import open_for_evaluation
 from keras_advrobust.detection.data.photometric import random_photometric
-from keras_advrobust.detection.data.splits import open_for_evaluation
 from tests.detection.data.writers import make_scenes, write_coco, write_records
 
 STILL = Augmentation((1.0, 1.0), flip_left_right=False)

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keras_advrobust.detection.data.datasets import open_for_evaluation
 from keras_advrobust.detection.data.inspection import Inspection
 from keras_advrobust.detection.data.layouts import find_splits
-from keras_advrobust.detection.data.splits import open_for_evaluation
 from keras_advrobust.errors import UserError
 from tests.detection.data import writers
 from tests.detection.data.writers import (

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_advrobust.detection.data.splits import open_for_evaluation, open_for_training
+from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
 from keras_advrobust.errors import UserError
 from tests.detection.data.writers import (
     WRITERS,

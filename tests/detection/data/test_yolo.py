@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_advrobust.detection.data.splits import open_for_evaluation, open_for_training
+from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
 from keras_advrobust.errors import UserError
 from tests.detection.data.writers import (
     NAMES,

@@ -1,0 +1,1 @@
+"""One reader for each index layout and volume format."""

@@ -1,0 +1,58 @@
+"""What ITK needs to read NIfTI files, and what it does not check of them."""
+
+import gzip
+import os
+import zlib
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from keras_advrobust.classification.data.formats import scan_kinds
+
+READER = "NiftiImageIO"
+_GZIP_MAGIC = b"\x1f\x8b"
+
+# Rounding or a tilted gantry skews the axes, which ITK then refuses. The nearest square ones will
+# do, since slices are only turned. SimpleITK has no other switch for that, or for its warnings.
+os.environ.setdefault("ITK_NIFTI_SFORM_PERMISSIVE", "1")
+sitk.ProcessObject.SetGlobalWarningDisplay(False)
+
+
+def is_nifti(path: Path) -> bool:
+    return path.name.lower().endswith((".nii", ".nii.gz"))
+
+
+def kind_of(path: Path) -> scan_kinds.Kind:
+    """Converters turn a study's scouts and screenshots into NIfTI too. A damaged file is AXIAL."""
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO(READER)
+    reader.SetFileName(str(path))
+    try:
+        reader.ReadImageInformation()
+    except RuntimeError:
+        return scan_kinds.AXIAL
+    if reader.GetPixelID() == sitk.sitkVectorUInt8:
+        return scan_kinds.COLOUR
+    size, direction = reader.GetSize(), reader.GetDirection()
+    if len(size) == 3 and scan_kinds.gives_strips(size, np.reshape(direction, (3, 3))):
+        return scan_kinds.REFORMAT
+    return scan_kinds.AXIAL
+
+
+def has_all_voxels(path: Path, image: sitk.Image) -> bool:
+    """ITK fills what a NIfTI file lacks with zeros, and says nothing."""
+    start, bits = (float(image.GetMetaData(key)) for key in ("vox_offset", "bitpix"))
+    needed = start + image.GetNumberOfPixels() * bits / 8
+    with path.open("rb") as file:
+        if file.read(2) != _GZIP_MAGIC:  # a browser may unpack a file and keep its name
+            return file.seek(0, os.SEEK_END) >= needed
+        # A gzip file ends with its unpacked size, which nearly always saves unpacking it again.
+        file.seek(-4, os.SEEK_END)
+        if int.from_bytes(file.read(), "little") == needed:
+            return True
+    try:
+        with gzip.open(path) as unpacked:
+            return unpacked.seek(0, os.SEEK_END) >= needed
+    except (EOFError, OSError, zlib.error):
+        return False

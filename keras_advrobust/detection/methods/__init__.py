@@ -1,0 +1,1 @@
+"""Det-AdvProp: its training step, attack and losses."""

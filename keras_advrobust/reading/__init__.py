@@ -1,1 +1,0 @@
-"""What both tasks' readers share: images, text, tables and archives, and their limits."""
