@@ -12,13 +12,12 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_advrobust.io.input_keys import Keys
+from keras_advrobust.io.video import Frame
 from keras_advrobust.step import TrainingStep
+from keras_advrobust.utils.terminal import Progress
 
 Metrics = dict[str, Any]
 """The content of metrics.json: nested objects that end in fractions of 1, or in None."""
-
-Progress = Callable[[str, float], None]
-"""Is told what is running, and the share of the work that is done."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,16 +129,6 @@ class Evaluator(Protocol):
 
 
 InputContext: TypeAlias = tf.distribute.InputContext
-
-
-@dataclasses.dataclass(frozen=True)
-class Frame:
-    """A place in a video."""
-
-    number: int  # from 0
-    seconds: float
-    rate: float  # the video's frames a second
-    count: int  # the video's frames, as its header estimates them
 
 
 @dataclasses.dataclass

@@ -16,8 +16,8 @@ from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.classifier import Classifier
 from keras_advrobust.attacks.signed_gradient import LEVEL, project
 from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import Progress
 from keras_advrobust.utils.runtime import without_tf32
+from keras_advrobust.utils.terminal import Progress
 from keras_advrobust.utils.validation import require_count
 
 _ROUNDING = 1e-5  # resizing can overshoot [0, 1] by this much

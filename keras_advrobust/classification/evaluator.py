@@ -26,10 +26,11 @@ from keras_advrobust.classification.drawing import overlay, to_picture
 from keras_advrobust.classification.metrics import WEIGHTED_SCORES, weighted_scores
 from keras_advrobust.corruptions import corrupt
 from keras_advrobust.evaluation.batching import pixels_in
-from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, Metrics, Panel, Progress
+from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, Metrics, Panel
 from keras_advrobust.io.folders import list_folder
 from keras_advrobust.io.input_keys import key_of_path
 from keras_advrobust.utils.prefetch import in_lists, map_ahead
+from keras_advrobust.utils.terminal import Progress
 
 
 def eval_spec(epsilon: float) -> EvalSpec:

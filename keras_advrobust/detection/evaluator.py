@@ -30,9 +30,10 @@ from keras_advrobust.detection.inference import (
 from keras_advrobust.detection.metrics import SCORES, AveragePrecision, CocoScores, match
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation.batching import images_per_batch
-from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, Metrics, Panel, Progress
+from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, Metrics, Panel
 from keras_advrobust.io.images import decode_image
 from keras_advrobust.utils.prefetch import in_lists, map_ahead
+from keras_advrobust.utils.terminal import Progress
 
 _BATCH = 4  # the most on a replica
 _PIXELS = 4 * 1024**2

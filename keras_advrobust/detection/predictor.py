@@ -37,15 +37,7 @@ from keras_advrobust.detection.models.network import DetectionNetwork
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.evaluation.batching import pixels_in
-from keras_advrobust.interfaces import (
-    Condition,
-    EvalData,
-    EvalSpec,
-    Frame,
-    Metrics,
-    Prediction,
-    Signature,
-)
+from keras_advrobust.interfaces import Condition, EvalData, EvalSpec, Metrics, Prediction, Signature
 from keras_advrobust.io.damage import require_complete
 from keras_advrobust.io.folders import visible_files
 from keras_advrobust.io.images import (
@@ -58,7 +50,7 @@ from keras_advrobust.io.images import (
     why_refused,
 )
 from keras_advrobust.io.input_keys import validation_overlap
-from keras_advrobust.io.video import is_video, read_frames
+from keras_advrobust.io.video import Frame, is_video, read_frames
 from keras_advrobust.prediction.streams import answer_of, in_background, named_records, or_failure
 from keras_advrobust.utils.prefetch import in_lists, map_ahead
 from keras_advrobust.utils.runtime import without_tf32

@@ -1,6 +1,7 @@
 """Reads and writes videos a frame at a time."""
 
 import contextlib
+import dataclasses
 import errno
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +10,6 @@ import cv2
 import numpy as np
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import Frame
 from keras_advrobust.io.limits import MAX_PIXELS, TOO_MANY_PIXELS
 from keras_advrobust.utils.files import atomic_path
 from keras_advrobust.utils.terminal import log
@@ -18,6 +18,16 @@ _SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", 
 _USUAL_RATE = 30.0  # for a file that states none
 _LONGEST_SIDE = 8190  # of an MPEG-4 Part 2 frame
 _SLACK_SECONDS = 1.0  # a header's length is an estimate, and may be the sound's
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """A place in a video."""
+
+    number: int  # from 0
+    seconds: float
+    rate: float  # the video's frames a second
+    count: int  # the video's frames, as its header estimates them
 
 
 def is_video(path: Path) -> bool:

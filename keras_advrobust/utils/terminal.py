@@ -9,6 +9,8 @@ import rich.console
 import rich.progress
 
 Item = TypeVar("Item")
+Progress = Callable[[str, float], None]
+"""Receives the name of what is running, and the fraction of the work that is done."""
 
 # Without markup, a name such as "[red]" in the user's data stays text.
 console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False)

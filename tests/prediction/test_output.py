@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import Frame, Prediction
+from keras_advrobust.interfaces import Prediction
 from keras_advrobust.io.images import list_images
-from keras_advrobust.io.video import video_writer
+from keras_advrobust.io.video import Frame, video_writer
 from keras_advrobust.prediction import write_predictions
 from tests.prediction.scripted import ANSWER, Scripted, contents, photos, records
 
