@@ -18,7 +18,7 @@ SHIFTED = {"bccd": "blood_pbc"}
 RECIPE = "finetune.gin", "IMAGE_SIZE=224", "STEPS=340"
 CONVERGED = "EPOCHS=30", "EfficientDet.anchor_scale=3.0"
 TRAININGS = {
-    "plain": ("finetune_vanilla.gin", "STEPS=850"),
+    "plain": ("finetune_vanilla.gin", "STEPS=1050"),
     "recipe": RECIPE,
     "third": (*RECIPE, "STEPS=90"),
     "no_attack": (*RECIPE, "DetAdvProp.attack=None", "STEPS=450", "DetectionTask.head_share=0.3"),
