@@ -20,7 +20,6 @@ CONVERGED = "EPOCHS=30", "EfficientDet.anchor_scale=3.0"
 TRAININGS = {
     "plain": ("finetune_vanilla.gin", "STEPS=1050"),
     "recipe": RECIPE,
-    "third": (*RECIPE, "STEPS=90"),
     "no_attack": (*RECIPE, "DetAdvProp.attack=None", "STEPS=450", "DetectionTask.head_share=0.3"),
     "no_mosaic": (*RECIPE, "Augmentation.mosaic=0"),
     "no_photometric": (*RECIPE, "Augmentation.photometric=0"),
@@ -37,12 +36,13 @@ ABLATED = (
 
 
 def train(study: Study, run: str) -> None:
-    """A run's name is SET-TRAINING-SEED."""
+    """A run's name is SET-TRAINING-SEED. `head_stage` is the recipe, stopped after that stage."""
     data, training, seed = run.split("-")
-    config, *params = TRAININGS[training]
+    until = "Stage: detection" if training == "head_stage" else None
+    config, *params = RECIPE if until else TRAININGS[training]
     canvas = [] if config == RECIPE[0] else [f"IMAGE_SIZE={CANVASES[data]}"]
     settings = config, *params, *canvas, f"SEED={seed}", "train.evaluations=2"
-    study.train(run, study.data / data, *settings)
+    study.train(run, study.data / data, *settings, until=until)
 
 
 def validate(study: Study, run: str) -> list[str]:
@@ -106,8 +106,8 @@ def results(study: Study) -> None:
         for name in ("plain", "recipe")
     ]
     print_means("Test", study.for_each(sweep, runs))
-    thirds = [f"{data}-third-0" for data in CANVASES]
-    print_means("Test, in a third of the time", study.for_each(sweep, thirds))
+    stopped = [f"{data}-head_stage-0" for data in CANVASES]
+    print_means("Test, after the head stage", study.for_each(sweep, stopped))
 
 
 def paper(study: Study) -> None:

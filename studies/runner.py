@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
@@ -31,10 +32,11 @@ class Study:
     def folder(self, run: str) -> str:
         return str(self.output / "runs" / run)
 
-    def train(self, run: str, data: Path, *settings: str) -> None:
-        """Each setting is a gin file or a binding."""
+    def train(self, run: str, data: Path, *settings: str, until: str | None = None) -> None:
+        """Each setting is a gin file or a binding. The run is stopped when it prints `until`."""
         flags = [f"--gin_{'file' if x.endswith('.gin') else 'params'}={x}" for x in settings]
-        self.command(run, "train", f"--data={data}", f"--model_dir={self.folder(run)}", *flags)
+        paths = f"--data={data}", f"--model_dir={self.folder(run)}"
+        self.command(run, "train", *paths, *flags, until=until)
 
     def evaluate(self, name: str, runs: Iterable[str], data: Path, *flags: str) -> Metrics:
         """Returns metrics.json. The first run is the baseline of its differences."""
@@ -53,7 +55,7 @@ class Study:
         with ThreadPoolExecutor(self.jobs) as pool:
             return dict(zip(names, pool.map(lambda name: job(self, name), names), strict=True))
 
-    def command(self, name: str, tool: str, *flags: str) -> None:
+    def command(self, name: str, tool: str, *flags: str, until: str | None = None) -> None:
         log, done = (self.output / "logs" / f"{tool}-{name}.{end}" for end in ("log", "done"))
         line = shlex.join(flags)
         if done.exists() and done.read_text(encoding="utf-8") == line:
@@ -61,14 +63,21 @@ class Study:
         print(f"{tool} {name}", file=sys.stderr)
         log.parent.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, str(TOOLS / f"{tool}.py"), *flags]
-        with log.open("ab") as file:
-            process = subprocess.Popen(
-                command, stdout=file, stderr=file, env=os.environ | _ONE_THREAD
-            )
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | _ONE_THREAD
+        )
+        assert process.stdout is not None
+        is_stopped = False
+        with log.open("ab", buffering=0) as file, process.stdout as output:
+            for printed in output:
+                file.write(printed)
+                if is_stopped := bool(until and until.encode() in printed):
+                    os.kill(process.pid, signal.SIGKILL)
+                    break
         _, process.returncode, usage = os.wait4(process.pid, 0)
         with log.with_suffix(".seconds").open("a", encoding="utf-8") as file:
             print(usage.ru_utime + usage.ru_stime, file=file)
-        if process.returncode:
+        if process.returncode and not is_stopped:
             sys.exit(f"{tool} {name} did not finish. See {log}.")
         done.write_text(line, encoding="utf-8")
 
