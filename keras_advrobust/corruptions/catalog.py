@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from keras_advrobust.corruptions import blur, digital, noise, weather
-from keras_advrobust.corruptions.weather import find_photographs, frost
 from keras_advrobust.errors import UserError, did_you_mean
 
-# A function takes uint8 [H, W] or [H, W, 3], a generator, and one value from each list.
+# A function takes uint8 [H, W] or [H, W, 3], an rng, and each list's value for the severity.
 _Table = dict[str, tuple[Callable[..., np.ndarray], dict[str, list[Any]]]]
 
 _TEST: _Table = {
-    "gaussian_noise": (noise.gaussian_noise, {"deviation": [0.08, 0.12, 0.18, 0.26, 0.38]}),
+    "gaussian_noise": (noise.gaussian_noise, {"stddev": [0.08, 0.12, 0.18, 0.26, 0.38]}),
     "shot_noise": (noise.shot_noise, {"photons": [60, 25, 12, 5, 3]}),
-    "impulse_noise": (noise.impulse_noise, {"share": [0.03, 0.06, 0.09, 0.17, 0.27]}),
+    "impulse_noise": (noise.impulse_noise, {"fraction": [0.03, 0.06, 0.09, 0.17, 0.27]}),
     "defocus_blur": (
         blur.defocus_blur,
         {"radius": [3, 4, 6, 8, 10], "softness": [0.1, 0.5, 0.5, 0.5, 0.5]},
@@ -41,7 +40,7 @@ _TEST: _Table = {
         },
     ),
     "frost": (
-        frost,
+        weather.frost,
         {"image_weight": [1, 0.8, 0.7, 0.65, 0.6], "frost_weight": [0.4, 0.6, 0.7, 0.7, 0.75]},
     ),
     "fog": (weather.fog, {"density": [1.5, 2, 2.5, 2.5, 3], "decay": [2, 2, 1.7, 1.5, 1.4]}),
@@ -52,13 +51,13 @@ _TEST: _Table = {
     "jpeg_compression": (digital.jpeg_compression, {"quality": [25, 18, 15, 10, 7]}),
 }
 _VALIDATION: _Table = {
-    "speckle_noise": (noise.speckle_noise, {"deviation": [0.15, 0.2, 0.35, 0.45, 0.6]}),
+    "speckle_noise": (noise.speckle_noise, {"stddev": [0.15, 0.2, 0.35, 0.45, 0.6]}),
     "gaussian_blur": (blur.gaussian_blur, {"sigma": [1, 2, 3, 4, 6]}),
     "spatter": (
         weather.spatter,
         {
             "mean": [0.65, 0.65, 0.65, 0.65, 0.67],
-            "deviation": [0.3, 0.3, 0.3, 0.3, 0.4],
+            "stddev": [0.3, 0.3, 0.3, 0.3, 0.4],
             "drop_size": [4, 3, 2, 1, 1],
             "threshold": [0.69, 0.68, 0.68, 0.65, 0.65],
             "strength": [0.6, 0.6, 0.5, 1.5, 1.5],
@@ -79,10 +78,13 @@ SEVERITIES = (1, 2, 3, 4, 5)
 def corrupt(
     image: np.ndarray, name: str, severity: int, seed: int | Sequence[int] = 0
 ) -> np.ndarray:
-    """Corrupts a uint8 image: grey [H, W] or [H, W, 1], or RGB [H, W, 3].
+    """Returns a corrupted copy of an image. It is deterministic and thread-safe.
 
-    Returns a new uint8 array of the same shape, which depends on the arguments alone. Threads may
-    call this at the same time.
+    Args:
+        image: uint8, grey [H, W] or [H, W, 1], or RGB [H, W, 3]. The result has the same shape.
+        name: One of `NAMES` or `VALIDATION_NAMES`.
+        severity: From 1 to 5.
+        seed: Seeds the random values. Give each image its own.
     """
     _require_known(name)
     if severity not in SEVERITIES:
@@ -105,10 +107,10 @@ def require(names: Iterable[str]) -> None:
     for name in names:
         _require_known(name)
         if name == "frost":
-            find_photographs()
+            weather.find_frost_photos()
 
 
 def _require_known(name: str) -> None:
     if name not in _CORRUPTIONS:
-        cure = did_you_mean(name, list(_CORRUPTIONS)) or f" Choose from {', '.join(_CORRUPTIONS)}."
-        raise UserError(f"There is no corruption named {name!r}.{cure}")
+        hint = did_you_mean(name, list(_CORRUPTIONS)) or f" Choose from {', '.join(_CORRUPTIONS)}."
+        raise UserError(f"There is no corruption named {name!r}.{hint}")

@@ -10,21 +10,22 @@ import numpy as np
 
 # The benchmark truncates to uint8 and OpenCV rounds. Adding this first makes OpenCV truncate,
 # and keeps a whole number whole in spite of float32 error.
-TRUNCATE = -0.499
+TRUNCATION_OFFSET = -0.499
 _BAND_PIXELS = 4_000_000
 
 
-def in_bands(
+def map_row_bands(
     operation: Callable[..., np.ndarray], *arrays: np.ndarray, margin: int = 0
 ) -> np.ndarray:
-    """Applies an operation to [H, W, ...] arrays a band at a time, to keep its temporaries small.
+    """Applies an operation to [H, W, ...] arrays a band of rows at a time, to save memory.
 
     A row of the result may depend on the `margin` rows to either side.
     """
     height, width = arrays[0].shape[:2]
     if height * width <= _BAND_PIXELS:
         return operation(*arrays)
-    # Noise takes four values from a random word, so these bands get the whole image's draws.
+    # Noise takes four values from each 64-bit word. With a multiple of four rows, the bands get
+    # the same random values as the whole image would.
     rows = 4 * math.ceil(max(_BAND_PIXELS / width, margin) / 4)
     for top in range(0, height, rows):
         start = max(0, top - margin)
@@ -35,22 +36,22 @@ def in_bands(
     return result
 
 
-def pointwise(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    """Runs in bands a function that treats each pixel of its first argument on its own."""
+def pixelwise(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """Decorates a function that treats each pixel independently, so that it runs in bands."""
 
     @functools.wraps(function)
     def banded(image: np.ndarray, *arguments: Any, **settings: Any) -> np.ndarray:
-        return in_bands(lambda band: function(band, *arguments, **settings), image)
+        return map_row_bands(lambda band: function(band, *arguments, **settings), image)
 
     return banded
 
 
-def in_each_channel(plane: np.ndarray, image: np.ndarray) -> np.ndarray:
+def repeat_channels(plane: np.ndarray, image: np.ndarray) -> np.ndarray:
     """Repeats `plane` [H, W] to the shape of `image`. NumPy broadcasts over 3 channels slowly."""
     return plane if image.ndim == 2 else cv2.merge([plane] * 3)
 
 
-def visible_when_zoomed(shape: tuple[int, ...], factor: float) -> tuple[int, int]:
+def zoom_crop_size(shape: tuple[int, ...], factor: float) -> tuple[int, int]:
     """The height and width of the part that fills an image after a zoom by `factor`."""
     return math.ceil(shape[0] / factor), math.ceil(shape[1] / factor)
 
@@ -69,13 +70,13 @@ def enlarge(image: np.ndarray, factor: float, shape: tuple[int, ...]) -> np.ndar
     )
 
 
-def smoothed(image: np.ndarray, sigma: float) -> np.ndarray:
+def gaussian_filter(image: np.ndarray, sigma: float) -> np.ndarray:
     """A Gaussian blur that repeats the edges. Returns float32."""
     kernel = cv2.getGaussianKernel(2 * round(4 * sigma) + 1, sigma, cv2.CV_32F)
     return cv2.sepFilter2D(image, cv2.CV_32F, kernel, kernel, borderType=cv2.BORDER_REPLICATE)
 
 
-def streak(image: np.ndarray, taps: int, sigma: float, degrees: float) -> np.ndarray:
+def motion_filter(image: np.ndarray, taps: int, sigma: float, degrees: float) -> np.ndarray:
     """Blurs along a one-sided line with Gaussian weights, repeating the edges. Returns float32."""
     distances = np.arange(taps)
     weights = np.exp(-0.5 * (distances / sigma) ** 2)
@@ -90,6 +91,6 @@ def streak(image: np.ndarray, taps: int, sigma: float, degrees: float) -> np.nda
     return total
 
 
-def truncated(levels: np.ndarray) -> np.ndarray:
-    """Turns float32 levels, none negative, to uint8."""
-    return cv2.convertScaleAbs(levels, beta=TRUNCATE)
+def truncate_to_uint8(values: np.ndarray) -> np.ndarray:
+    """Rounds non-negative float32 pixel values down, and clips them at 255."""
+    return cv2.convertScaleAbs(values, beta=TRUNCATION_OFFSET)

@@ -48,13 +48,13 @@ def test_a_long_thin_image_needs_little_memory(name, shape):
 
 
 @pytest.mark.parametrize("name", ["elastic_transform", "jpeg_compression"])
-def test_pieces_leave_no_seam(name, monkeypatch):
+def test_tiles_leave_no_seam(name, monkeypatch):
     image = scene(300, 420)
     whole = corrupt(image, name, 5)
     monkeypatch.setattr(digital, "_LONGEST_SIDE", 150)
     monkeypatch.setattr(digital, "_OVERLAP", 32)
-    gaps = np.abs(corrupt(image, name, 5).astype(int) - whole)
-    assert gaps.max() <= 1
+    errors = np.abs(corrupt(image, name, 5).astype(int) - whole)
+    assert errors.max() <= 1
 
 
 @pytest.mark.parametrize("severity", [1, 5])
@@ -87,7 +87,7 @@ def test_grey_gets_the_noise_of_one_channel(name):
 
 
 @pytest.mark.parametrize("name", EVERY_NAME)
-def test_the_seed_alone_decides(name):
+def test_the_result_depends_only_on_the_seed(name):
     first = corrupt(SMALL, name, 3, seed=(7, 1))
     np.random.seed(1)
     np.testing.assert_array_equal(corrupt(np.asfortranarray(SMALL), name, 3, seed=[7, 1]), first)
@@ -109,16 +109,16 @@ def test_threads_give_the_same_images():
 
 
 @pytest.mark.parametrize("reach", [1, 2, 4])
-def test_glass_scatters_as_a_loop_over_pixels_does(reach):
+def test_glass_blur_shuffles_as_a_loop_over_pixels_does(reach):
     height, width = 30, 37
     inside = height - 2 * reach, width - 2 * reach
-    draws = np.random.default_rng(0).integers(4 * reach**2, size=inside, dtype=np.uint16)
+    choices = np.random.default_rng(0).integers(4 * reach**2, size=inside, dtype=np.uint16)
     expected = np.arange(height * width).reshape(height, width)
     for row in range(height - reach, reach, -1):
         for column in range(width - reach, reach, -1):
-            down, right = divmod(int(draws[row - reach - 1, column - reach - 1]), 2 * reach)
+            down, right = divmod(int(choices[row - reach - 1, column - reach - 1]), 2 * reach)
             expected[row, column] = expected[row + down - reach, column + right - reach]
-    sources = blur._scatter(height, width, reach, np.random.default_rng(0))
+    sources = blur._shuffle_pixels(height, width, reach, np.random.default_rng(0))
     np.testing.assert_array_equal(sources, expected.ravel())
 
 
@@ -126,15 +126,15 @@ def test_glass_scatters_as_a_loop_over_pixels_does(reach):
 def test_fog_made_for_a_corner_is_that_corner_of_the_whole_map(shape, monkeypatch):
     class NoiseOnCoarseLevels:
         def __init__(self):
-            self.draws, self.generator = 0, np.random.default_rng(0)
+            self.calls, self.generator = 0, np.random.default_rng(0)
 
         def random(self, size, dtype):
-            self.draws += 1
-            return self.generator.random(size, dtype) if self.draws <= 9 else dtype(0.5)
+            self.calls += 1
+            return self.generator.random(size, dtype) if self.calls <= 9 else dtype(0.5)
 
-    whole = weather._plasma(64, 64, 1.4, NoiseOnCoarseLevels())
+    whole = weather._plasma_fractal(64, 64, 1.4, NoiseOnCoarseLevels())
     monkeypatch.setattr(weather, "_WHOLE_MAP_LEVELS", 3)
-    corner = weather._plasma(*shape, 1.4, NoiseOnCoarseLevels())
+    corner = weather._plasma_fractal(*shape, 1.4, NoiseOnCoarseLevels())
     np.testing.assert_allclose(corner, whole[: shape[0], : shape[1]], atol=1e-6)
 
 

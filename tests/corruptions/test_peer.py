@@ -9,21 +9,21 @@ OUTPUTS = dict(np.load(peer.OUTPUTS))
 pytestmark = pytest.mark.parametrize("severity", SEVERITIES)
 
 
-def levels_from_peer(name, severity):
+def errors_against_peer(name, severity):
     expected = OUTPUTS[f"{name}/pixels"][severity - 1]
     return np.abs(corrupt(peer.SMALL, name, severity).astype(int) - expected)
 
 
 @pytest.mark.parametrize("name", peer.DETERMINISTIC)
 def test_deterministic_corruptions_match(name, severity):
-    gaps = levels_from_peer(name, severity)
-    assert gaps.mean() < 0.25
-    assert gaps.max() <= 1
+    errors = errors_against_peer(name, severity)
+    assert errors.mean() < 0.25
+    assert errors.max() <= 1
 
 
 def test_motion_blur_matches_at_the_same_angle(severity, monkeypatch):
     monkeypatch.setattr(np.random, "default_rng", np.random.RandomState)
-    assert levels_from_peer("motion_blur", severity).max() <= 1
+    assert errors_against_peer("motion_blur", severity).max() <= 1
 
 
 @pytest.mark.parametrize("name", peer.RANDOM)
