@@ -3,9 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+__version__ = "0.1.0"
+
 
 def load(run_folder: str | Path, last: bool = False) -> Any:
-    """Opens a run folder's best model, or its last one, ready to `predict` and `evaluate`."""
+    """Loads a trained `Detector` or `SliceClassifier`, ready to `predict` and `evaluate`.
+
+    Args:
+        run_folder: A local folder or a bucket path that training wrote.
+        last: Load the last model instead of the one with the best validation score.
+    """
     # Imported here so that `--help` does not wait for TensorFlow.
     from keras_advrobust.run_folder import RunFolder
 

@@ -1,16 +1,19 @@
-"""The exceptions that commands show without a traceback."""
+"""The exceptions that commands show without a traceback, and helpers for their messages."""
 
 import difflib
 from collections.abc import Sequence
 
 
 class UserError(ValueError):
-    """A mistake in the user's files or settings. The message names the cause and the cure."""
+    """A mistake in the user's files or settings. The message gives the cause and how to fix it."""
 
 
-def message_of(error: UserError) -> str:
-    """The message without the trail of calls that gin appends to any exception."""
-    return str(error).split("\n  In call to configurable")[0]
+class Interrupted(KeyboardInterrupt):
+    """The run was stopped by the signal whose number is `signal`."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__()
+        self.signal = signal
 
 
 def first_few(items: Sequence[object], limit: int = 3) -> str:
@@ -19,15 +22,8 @@ def first_few(items: Sequence[object], limit: int = 3) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
-class Interrupted(KeyboardInterrupt):
-    """The run was stopped by a signal."""
-
-    def __init__(self, signal: int) -> None:
-        super().__init__()
-        self.signal = signal
-
-
 def did_you_mean(name: str, known: Sequence[str]) -> str:
+    """Returns " Did you mean X?" to append to a message, or "" if no known name is close."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[close[0]]}?" if close else ""

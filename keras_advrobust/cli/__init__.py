@@ -1,4 +1,7 @@
-"""The commands. A command's module imports TensorFlow only once its flags have been parsed."""
+"""The commands. Each is a module with `define_flags` and `run`, whose docstring is its help.
+
+A command imports TensorFlow only inside `run`, so that --help answers at once.
+"""
 
 import contextlib
 import importlib
@@ -9,10 +12,10 @@ from typing import Any
 
 from absl import flags
 
-from keras_advrobust.cli.messages import show_messages
-from keras_advrobust.cli.out_of_memory import explaining_out_of_memory
-from keras_advrobust.cli.process import prepare_process, stopping_cleanly
-from keras_advrobust.errors import UserError, message_of
+from keras_advrobust import __version__
+from keras_advrobust.cli.messages import explain_out_of_memory, show_messages, without_gin_trace
+from keras_advrobust.cli.process import interrupt_on_signals, prepare_process
+from keras_advrobust.errors import UserError
 from keras_advrobust.utils.files import clear_leftovers
 from keras_advrobust.utils.terminal import log
 
@@ -23,8 +26,11 @@ _USER_ERROR = 2
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs `COMMAND [--flag=value ...]`, and returns the exit status."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name == "--version":
+        print(f"keras-advrobust {__version__}")
+        return 0
     if name not in COMMANDS:
-        print(f"Usage: keras-advrobust {'|'.join(COMMANDS)} [--help]")
+        _print_commands()
         return 0 if name in ("-h", "--help") else _USER_ERROR
     command = importlib.import_module(f"{__name__}.{name}")
     values = flags.FlagValues()
@@ -41,18 +47,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise flags.Error(f"Wrong arguments {positional}. Flags take the form --name=value")
         clear_leftovers()
         strategy = _prepare(command, values)
-        with stopping_cleanly(), _on_strategy(strategy), explaining_out_of_memory(name):
+        with interrupt_on_signals(), _strategy_scope(strategy), explain_out_of_memory(name):
             command.run(values, *positional)
     except flags.Error as error:
         return _fail(f"{str(error).rstrip('.')}. See --help.")
     except UserError as error:
-        return _fail(message_of(error))
+        return _fail(without_gin_trace(error))
     except OSError as error:
         return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error))
     except KeyboardInterrupt as error:
         log.info("Interrupted.")
         return 128 + getattr(error, "signal", signal.SIGINT)
     return 0
+
+
+def _print_commands() -> None:
+    print("Usage: keras-advrobust COMMAND [--flag=value ...]\n\nCommands:")
+    for name in COMMANDS:
+        summary = (importlib.import_module(f"{__name__}.{name}").__doc__ or "").partition("\n")[0]
+        print(f"  {name:<16}{summary}")
+    print("\nCOMMAND --help lists a command's flags, and --version prints the version.")
 
 
 def _prepare(command: Any, values: flags.FlagValues) -> Any:
@@ -63,7 +77,7 @@ def _prepare(command: Any, values: flags.FlagValues) -> Any:
 
 
 @contextlib.contextmanager
-def _on_strategy(strategy: Any) -> Iterator[None]:
+def _strategy_scope(strategy: Any) -> Iterator[None]:
     import tensorflow as tf
 
     if strategy is tf.distribute.get_strategy():

@@ -1,8 +1,10 @@
-"""benchmark WORKLOAD: times a step, and prints one line of JSON.
+"""Times a training, inference or attack step, and prints one line of JSON.
 
-det_advprop, det_advprop_fast, vanilla, finetune, detect, cap and pgd run on random images. input
-and finetune_input prepare 256 images for training, from the val split of the detection set --data.
-autoattack attacks the folder --data, as benchmarks/autoattack_case.py writes it.
+Usage: benchmark WORKLOAD [--flag=value ...]
+
+The workloads det_advprop, det_advprop_fast, vanilla, finetune, detect, cap and pgd run on random
+images. input and finetune_input prepare 256 training images from the val split of the detection set
+--data. autoattack attacks the folder --data, as benchmarks/autoattack_case.py writes it.
 """
 
 import json
@@ -39,5 +41,5 @@ def run(values: flags.FlagValues, workload: str) -> None:
     settings = Settings(
         values.model, values.data, values.batch, values.classes, values.size, execution
     )
-    figures = time_step(WORKLOADS[workload](settings), values.repeats)
-    print(json.dumps({"workload": workload, **values.flag_values_dict(), **figures}))
+    timings = time_step(WORKLOADS[workload](settings), values.repeats)
+    print(json.dumps({"workload": workload, **values.flag_values_dict(), **timings}))

@@ -69,9 +69,9 @@ def define_model(values: flags.FlagValues, repeats: bool = False) -> None:
 
 
 def define_detection_limits(values: flags.FlagValues) -> None:
-    text = "The least score of a detection. Default: the one chosen on the validation set."
+    text = "The minimum score of a detection. Default: the one chosen on the validation set."
     flags.DEFINE_float("score_threshold", None, text, 0, 1, values)
-    text = "The most detections in an image. Default: the model's."
+    text = "The maximum number of detections in an image. Default: the model's."
     flags.DEFINE_integer("max_detections", None, text, 1, None, values)
 
 
@@ -87,7 +87,7 @@ def load_predictor(values: flags.FlagValues) -> Any:
 
 
 def require_output_folder(values: flags.FlagValues) -> None:
-    """Fails before the work rather than after it."""
+    """Checks --output before any work is done."""
     if (values.output / "run.json").exists():
         raise UserError("--output must not be a run folder itself. A folder inside it will do.")
     if values.output.exists() and not values.output.is_dir():

@@ -1,4 +1,4 @@
-"""Settings for a whole process, which a command may make and a library must not."""
+"""Process-wide setup: devices, logging, the allocator and signals. Only commands may do this."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from typing import Any
 from keras_advrobust.errors import Interrupted
 from keras_advrobust.utils.terminal import log
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _SECONDS_TO_CLEAN_UP = 3.0
 
 
@@ -26,8 +26,8 @@ def prepare_process(
     batch_size: Callable[[], Any] = lambda: None,
     uses_gpu: bool = True,
 ) -> Any:
-    """Starts TensorFlow, and returns the strategy that `make_strategy` makes of the arguments."""
-    is_quiet = _configure()
+    """Starts TensorFlow, and returns the distribution strategy. See `make_strategy`."""
+    is_quiet = _configure_environment()
     if strategy in ("auto", "multi_worker_mirrored") and os.environ.get("TF_CONFIG"):
         log.info("Waiting for every worker in TF_CONFIG to start.")
     with muted() if is_quiet else contextlib.nullcontext():
@@ -41,17 +41,17 @@ def prepare_process(
                 tf.config.set_visible_devices([], "GPU")
         available = len(tf.config.get_visible_devices("GPU"))
         chosen = make_strategy(strategy, tpu, batch_size)
-        cure = gpus.unused_gpu_hint() if uses_gpu and strategy != "tpu" else None
-        if chosen.num_replicas_in_sync > 1:  # a cluster's own handler would swallow it
+        hint = gpus.unused_gpu_hint() if uses_gpu and strategy != "tpu" else None
+        if chosen.num_replicas_in_sync > 1:  # TensorFlow's cluster handler would swallow SIGTERM
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if is_quiet:
-            tf.function(tf.square, jit_compile=True)(tf.ones(1))
+            tf.function(tf.square, jit_compile=True)(tf.ones(1))  # XLA prints its notice here
             for name in "tensorflow", "absl", "huggingface_hub":
                 logging.getLogger(name).setLevel(logging.ERROR)
-    if cure:
+    if hint:
         log.warning(
             f"This machine has an NVIDIA GPU that TensorFlow cannot use, so this runs on the CPU. "
-            f"{cure} To use the CPU without this warning, set CUDA_VISIBLE_DEVICES=-1."
+            f"{hint} To use the CPU without this warning, set CUDA_VISIBLE_DEVICES=-1."
         )
     if strategy == "auto" and (used := len(tf.config.get_visible_devices("GPU"))) < available:
         log.warning(
@@ -61,12 +61,14 @@ def prepare_process(
     return chosen
 
 
-def _configure() -> bool:
-    """Returns whether TensorFlow has yet to start, and should do so quietly."""
+def _configure_environment() -> bool:
+    """Sets the environment, and returns whether TensorFlow's start-up should be silenced."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")  # where there are such
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it reserves each whole card
-    if platform.machine() == "x86_64":  # TensorFlow leaves it off on older ones, which it helps too
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_prefer_vector_width=512"
+    )  # if the CPU has AVX-512
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it reserves all GPU memory
+    if platform.machine() == "x86_64":  # oneDNN is off by default on older CPUs, but helps them
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     gc.set_threshold(100_000)  # tracing makes millions of objects that all stay alive
     if platform.libc_ver()[0] == "glibc":
@@ -80,8 +82,8 @@ def _configure() -> bool:
 
 
 @contextlib.contextmanager
-def stopping_cleanly() -> Iterator[None]:
-    """Inside, a signal to stop raises `Interrupted`, so results are kept and drafts removed."""
+def interrupt_on_signals() -> Iterator[None]:
+    """Makes a stop signal raise `Interrupted`, so that cleanup code runs."""
     latest = -math.inf
 
     def stop(number: int, _: object) -> None:
@@ -94,7 +96,7 @@ def stopping_cleanly() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # only that one gets signals
             for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-                # Not one that nohup ignores, or that a calling program handles.
+                # Leave a signal alone if nohup ignores it or a calling program handles it.
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                     stack.callback(signal.signal, number, signal.signal(number, stop))
         yield
@@ -102,7 +104,7 @@ def stopping_cleanly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """Some start-up notices, XLA's among them, ignore the log level. Each is printed only once."""
+    """Discards standard error, for native start-up notices that ignore the log level."""
     original = os.dup(2)
     with open(os.devnull, "wb") as sink:  # noqa: PTH123
         os.dup2(sink.fileno(), 2)

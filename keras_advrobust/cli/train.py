@@ -21,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def batch_size(values: flags.FlagValues) -> Any:
-    """For the choice of GPUs, which comes before `run`."""
+    """The config's global batch size, which decides how many GPUs `run` gets."""
     from keras_advrobust.cli import config
 
     config.parse(values.gin_file, values.gin_params)

@@ -63,17 +63,17 @@ class TrainingWorkload:
 
 
 def _detector(settings: Settings, gin_files: Sequence[str] = ("d0_vanilla",)) -> Detector:
-    """Parses the configs, and takes its handling of images from them."""
+    """Parses the configs, and builds a detector that preprocesses images as they say."""
     config.parse(gin_files, [])
     network: DetectionNetwork
     if settings.model == "retinanet":
-        network, usual_side = RetinaNet(settings.classes), _RETINANET_SIDE
+        network, default_side = RetinaNet(settings.classes), _RETINANET_SIDE
     else:
         network = EfficientDet(settings.classes, settings.model or "d0")
-        usual_side = VARIANTS[network.variant].image_size
+        default_side = VARIANTS[network.variant].image_size
     for option in "antialias", "standardize":
         setattr(network, option, bool(config.setting(f"EfficientDet.{option}")))
-    side = settings.size or usual_side
+    side = settings.size or default_side
     return Detector(network, {i: str(i) for i in range(settings.classes)}, (side, side))
 
 
@@ -136,11 +136,11 @@ def _input(gin_files: list[str], settings: Settings) -> Step:
 
 
 def _classifier(settings: Settings) -> tuple[keras.Model, tuple]:
-    kind = _CLASSIFIERS.get((settings.model or "visformer").split("_")[0])
-    if kind is None:
+    network_class = _CLASSIFIERS.get((settings.model or "visformer").split("_")[0])
+    if network_class is None:
         choices = ", ".join(_CLASSIFIERS)
         raise UserError(f"There is no classifier '{settings.model}', only {choices}.")
-    network = kind(2, settings.size or 224)
+    network = network_class(2, settings.size or 224)
     images = tf.random.uniform([settings.batch, *network.image_size, 3])
     return network, (images, tf.range(settings.batch) % 2)
 
@@ -154,8 +154,8 @@ def _cap(settings: Settings) -> TrainingWorkload:
 def _pgd(settings: Settings) -> Step:
     network, (images, _) = _classifier(settings)
     attack = PGD(network)
-    answers = tf.argmax(network(images), -1)  # an image that is wrong already would be skipped
-    return lambda: {"robust_accuracy": attack(images, answers).accuracy}
+    labels = tf.argmax(network(images), -1)  # the attack skips misclassified images
+    return lambda: {"robust_accuracy": attack(images, labels).accuracy}
 
 
 def _autoattack(settings: Settings) -> Step:

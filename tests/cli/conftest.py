@@ -33,7 +33,7 @@ def trained(train_command, tmp_path_factory):
 
 @pytest.fixture
 def error_of(capsys):
-    """Runs a command that must fail as a user's mistake, and returns its one message."""
+    """Runs a command that must fail with a user error, and returns its one-line message."""
 
     def run(arguments):
         capsys.readouterr()

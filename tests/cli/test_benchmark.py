@@ -12,7 +12,7 @@ def test_input_prepares_the_images_of_a_set(shapes, capsys):
     assert json.loads(capsys.readouterr().out)["images"] == 256
 
 
-def test_autoattack_reports_the_accuracy_that_it_leaves(tmp_path, capsys):
+def test_autoattack_reports_the_robust_accuracy(tmp_path, capsys):
     model = keras.Sequential(
         [keras.Input((1, 1, 1)), keras.layers.Flatten(), keras.layers.Dense(1)]
     )

@@ -1,3 +1,4 @@
+import importlib
 import json
 import subprocess
 import sys
@@ -6,10 +7,12 @@ from pathlib import Path
 import gin
 import pytest
 
+import keras_advrobust
 from keras_advrobust.cli import COMMANDS, config, main
 from keras_advrobust.detection.models.efficientdet import VARIANTS
 
 TOOLS = Path(__file__).parents[2] / "tools"
+MAIN = "-c", "import sys, keras_advrobust.cli as cli; sys.exit(cli.main())"
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in config.SHIPPED.glob("*.gin")))
@@ -21,15 +24,34 @@ def test_every_config_has_the_common_macros_and_reads_back(name, tmp_path):
     assert config.parse([str(tmp_path / "config.gin")], []) == text
 
 
-@pytest.mark.parametrize("manner", ["vanilla", "tg", "ntg"])
+@pytest.mark.parametrize("mode", ["vanilla", "tg", "ntg"])
 @pytest.mark.parametrize("size", range(6))
-def test_paper_configs_match_their_names(size, manner):
-    config.parse([f"gin_configs/d{size}_{manner}.gin"], [])
+def test_paper_configs_match_their_names(size, mode):
+    config.parse([f"gin_configs/d{size}_{mode}.gin"], [])
     assert gin.query_parameter("EfficientDet.variant") == f"d{size}"
     assert config.macro("IMAGE_SIZE") == VARIANTS[f"d{size}"].image_size
     attack = gin.get_bindings("DetAdvProp")["attack"]
-    expected = None if manner == "vanilla" else (1, manner == "tg")
+    expected = None if mode == "vanilla" else (1, mode == "tg")
     assert (attack and (attack.epsilon, attack.targeted)) == expected
+
+
+def test_an_include_is_sought_in_the_working_folder_then_beside_the_config(tmp_path, monkeypatch):
+    def epsilon(name):
+        config.parse([name], [])
+        return config.macro("EPSILON")
+
+    def write_overlay(folder, value):
+        (folder / "base").mkdir(parents=True)
+        text = (config.SHIPPED / "base/ntg.gin").read_text()
+        (folder / "base/ntg.gin").write_text(f"{text}\nEPSILON = {value}\n")
+
+    monkeypatch.chdir(tmp_path)
+    write_overlay(tmp_path / "configs", 2)
+    (tmp_path / "configs/mine.gin").write_text("include 'd0_ntg.gin'")
+    assert epsilon("configs/mine.gin") == 2
+    assert epsilon("d0_ntg.gin") == 1  # the earlier config's folder is forgotten
+    write_overlay(tmp_path, 3)
+    assert epsilon("configs/mine.gin") == 3
 
 
 def test_a_setting_can_be_bound_past_its_macro():
@@ -45,6 +67,7 @@ def test_a_setting_can_be_bound_past_its_macro():
         ("--gin_params=EfficientDet.varient='d1'", "Did you mean variant?"),
         ("--gin_params=INIT_FROM=runs/a", "text values in quotes"),
         ("--gin_params=IMAGE_SIZE=(1,2,3)", "IMAGE_SIZE must be"),
+        ("--gin_params=include 'base/d9.gin'", "base/d9.gin. Searched the working folder, "),
         ("--gin_file=d4_ngt.gin", "Did you mean d4_"),
         ("--gin_file=baselines/trades.gin", "the config uses no Curriculum"),
         ("--gin_params=RetinaNet.anchor_scale=2", "the config uses no RetinaNet"),
@@ -70,16 +93,35 @@ def test_a_run_folder_from_the_future_or_from_nowhere_is_refused(error_of, tmp_p
     assert "Upgrade" in error_of(["export", f"--model_dir={tmp_path}", "--output=y"])
 
 
+def output_without_tensorflow(*arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "tensorflow" not in result.stderr
+    return result.stdout
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_does_not_import_tensorflow(command):
-    arguments = [sys.executable, "-X", "importtime", TOOLS / f"{command}.py", "--help"]
-    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    assert "  --" in result.stdout
-    assert "tensorflow" not in result.stderr
+    assert "  --" in output_without_tensorflow(TOOLS / f"{command}.py", "--help")
+
+
+def test_the_top_level_help_describes_each_command():
+    lines = [line.split(None, 1) for line in output_without_tensorflow(*MAIN, "--help").split("\n")]
+    for command in COMMANDS:
+        summary = importlib.import_module(f"keras_advrobust.cli.{command}").__doc__.split("\n")[0]
+        assert summary.endswith(".")
+        assert [command, summary] in lines
+    assert main(["trian"]) == 2
+
+
+def test_the_version_is_that_of_setup_py():
+    version = keras_advrobust.__version__
+    assert output_without_tensorflow(*MAIN, "--version") == f"keras-advrobust {version}\n"
+    assert output_without_tensorflow(TOOLS.parent / "setup.py", "--version") == f"{version}\n"
 
 
 def test_benchmark_prints_one_json_line(capsys):
     assert main(["benchmark", "vanilla", "--model=tiny", "--size=32", "--repeats=1"]) == 0
-    figures = json.loads(capsys.readouterr().out)
-    assert figures["first_s"] > figures["median_s"] > 0
-    assert figures["peak_mb"] > 0
+    timings = json.loads(capsys.readouterr().out)
+    assert timings["first_s"] > timings["median_s"] > 0
+    assert timings["peak_mb"] > 0

@@ -27,31 +27,31 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def unused_card(monkeypatch, tmp_path):
+def unused_gpu(monkeypatch, tmp_path):
     install_gpus(monkeypatch)
-    (card := tmp_path / "bus/0").mkdir(parents=True)
-    (card / "vendor").write_text("0x10de\n")
-    (card / "class").write_text("0x030200\n")
-    monkeypatch.setattr(gpus, "_PCI_DEVICES", card.parent)
-    return card
+    (device := tmp_path / "bus/0").mkdir(parents=True)
+    (device / "vendor").write_text("0x10de\n")
+    (device / "class").write_text("0x030200\n")
+    monkeypatch.setattr(gpus, "_PCI_DEVICES", device.parent)
+    return device
 
 
 @pytest.mark.parametrize(
-    ("driver", "cure"),
+    ("driver", "hint"),
     [(Driver(), "EXTRAS=dev,gpu"), (Driver(status=803), "error 803"), (None, "NVIDIA's driver")],
 )
-def test_an_unused_card_gets_its_cure(unused_card, driver, cure, monkeypatch, capsys):
+def test_an_unused_gpu_gets_a_hint(unused_gpu, driver, hint, monkeypatch, capsys):
     monkeypatch.setattr(gpus, "_load_driver", lambda: driver)
     main(PREDICT)
-    assert cure in capsys.readouterr().err
+    assert hint in capsys.readouterr().err
     main(EXPORT)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     main(PREDICT)
     assert "Warning" not in capsys.readouterr().err
 
 
-def test_a_card_in_use_or_no_card_needs_no_cure(unused_card, monkeypatch):
-    (unused_card / "vendor").write_text("0x8086\n")
+def test_a_gpu_in_use_or_no_gpu_needs_no_hint(unused_gpu, monkeypatch):
+    (unused_gpu / "vendor").write_text("0x8086\n")
     for driver in None, Driver(status=100):
         monkeypatch.setattr(gpus, "_load_driver", lambda driver=driver: driver)
         assert gpus.unused_gpu_hint() is None
@@ -129,11 +129,11 @@ def test_a_cpu_gets_fixed_micro_batches():
     assert [micro_batch_size(name) for name in names] == [16, 8, 4, 4, 4, 2, 8]
 
 
-def test_the_micro_batch_follows_the_smallest_card_and_the_settings(monkeypatch):
-    figures = ["fit_to_memory.float32=(8, 2)", "fit_to_memory.bfloat16=(4, 1)"]
+def test_the_micro_batch_follows_the_smallest_gpu_and_the_settings(monkeypatch):
+    gigabytes = ["fit_to_memory.float32=(8, 2)", "fit_to_memory.bfloat16=(4, 1)"]
 
     def size(*params, overlays=()):
-        return micro_batch_size("d4_ntg.gin", *overlays, params=[*figures, *params])
+        return micro_batch_size("d4_ntg.gin", *overlays, params=[*gigabytes, *params])
 
     visible = install_gpus(monkeypatch, 25, 76)
     assert size() == 9

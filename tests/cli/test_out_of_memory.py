@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_advrobust.cli import COMMANDS
 
-ARGUMENTS_AND_CURE = {
+ARGUMENTS_AND_HINT = {
     "train": ("--gin_file=demo.gin", "MICRO_BATCH_SIZE"),
     "evaluate": ("--model_dir=run --data=set --output=out", "--attacks=none"),
     "predict": ("--model_dir=run --input=a.jpg --output=out", "--nopictures"),
@@ -29,17 +29,17 @@ def error_when(error_of, monkeypatch):
     def run(command, action):
         module = importlib.import_module(f"keras_advrobust.cli.{command}")
         monkeypatch.setattr(module, "run", lambda *_: action())
-        return error_of([command, *ARGUMENTS_AND_CURE[command][0].split()])
+        return error_of([command, *ARGUMENTS_AND_HINT[command][0].split()])
 
     return run
 
 
 @pytest.mark.parametrize("library", [tf, np], ids=["tensorflow", "numpy"])
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_names_its_own_cure(error_when, command, library):
+def test_each_command_gives_its_own_hint(error_when, command, library):
     message = error_when(command, lambda: library.ones(BEYOND_ANY_MACHINE))
     assert message.startswith("Ran out of memory.")
-    assert ARGUMENTS_AND_CURE[command][1] in message
+    assert ARGUMENTS_AND_HINT[command][1] in message
 
 
 def test_it_is_recognised_from_a_graph_and_through_gin(error_when):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 TRAIN = ("tools/train.py",)
-PATIENCE = 900  # seconds; only a hang takes that long
+TIMEOUT = 900  # seconds; only a hang takes that long
 ONE_PLAIN_STEP = "STEPS=1", "SYNC_BATCH_NORM=True", "Optimization.optimizer='sgd'"
 
 SMOOTH_TRAIN = """
@@ -98,11 +98,11 @@ def two_workers(command, program=TRAIN):
 
 def finish(command, program=TRAIN):
     with two_workers(command, program) as workers:
-        assert [worker.wait(PATIENCE) for worker in workers] == [0, 0]
+        assert [worker.wait(TIMEOUT) for worker in workers] == [0, 0]
 
 
 def wait_for(condition, workers):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
         assert all(worker.poll() is None for worker in workers)
@@ -139,7 +139,7 @@ def assert_same_gradients(found, expected):
 
 
 def test_two_workers_get_the_gradients_of_one_device_for_det_advprop(train_command, tmp_path):
-    # Rounding decides the sign of a gradient near 0. A tiny budget keeps the images the same.
+    # Rounding decides the sign of a gradient near 0. A tiny epsilon keeps the images the same.
     settings = *ONE_PLAIN_STEP, "DetAdvProp.clip_norm=None", "IMAGE_SIZE=160", "EPSILON=0.001"
     finish(train_command(tmp_path / "two", *settings, attack=True))
     assert main(train_command(tmp_path / "one", *settings, attack=True)) == 0
@@ -168,14 +168,14 @@ def test_two_workers_get_the_gradients_of_one_device_for_cap(cap_command, tmp_pa
     assert_same_gradients(tmp_path / "two", tmp_path / "one")
 
 
-def test_a_run_killed_again_and_again_ends_as_one_left_alone(train_command, tmp_path):
+def test_a_run_killed_repeatedly_matches_an_uninterrupted_one(train_command, tmp_path):
     def run(name, moment="never", step=0):
         settings = "STEPS=8", "train.evaluations=4", "MaxMaxAttack.losses=['class']"
         command = train_command(
             tmp_path / name, *settings, "MaxMaxAttack.targeted=True", attack=True
         )
         arguments = [sys.executable, "-c", KILLER, moment, str(step), *command]
-        return subprocess.run(arguments, env=environment(), timeout=PATIENCE).returncode
+        return subprocess.run(arguments, env=environment(), timeout=TIMEOUT).returncode
 
     assert run("killed", "validation", 2) == -signal.SIGKILL
     assert run("killed", "checkpoint", 4) == -signal.SIGXFSZ
@@ -194,12 +194,12 @@ def test_two_workers_resume_after_one_dies_or_is_told_to_stop(cap_command, tmp_p
     with two_workers(command) as workers:
         wait_for((tmp_path / "killed/history.json").exists, workers)
         workers[1].kill()
-        assert workers[0].wait(PATIENCE) == 2
+        assert workers[0].wait(TIMEOUT) == 2
     with two_workers(command) as workers:
         # A second file of events appears once the loop has started again.
         wait_for(lambda: len(list(tmp_path.glob("killed/train/*"))) == 2, workers)
         workers[0].terminate()
-        assert [worker.wait(PATIENCE) for worker in workers] == [128 + signal.SIGTERM] * 2
+        assert [worker.wait(TIMEOUT) for worker in workers] == [128 + signal.SIGTERM] * 2
     finish(command)
     finish(cap_command(tmp_path / "whole", *settings))
     np.testing.assert_equal(checkpointed(tmp_path / "killed"), checkpointed(tmp_path / "whole"))

@@ -49,7 +49,7 @@ def test_a_short_run_saves_a_plain_network_that_detects(trained, shapes, tmp_pat
     assert detector.evaluate(shapes, "val")["clean"]["AP"] == pytest.approx(stored["clean"]["AP"])
 
 
-def test_tensorboard_gets_losses_scores_attack_figures_and_pictures(trained):
+def test_tensorboard_gets_losses_scores_attack_metrics_and_pictures(trained):
     def tags(name):
         return set(EventAccumulator(str(trained / name)).Reload().Tags()["tensors"])
 
