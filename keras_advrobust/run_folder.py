@@ -29,8 +29,14 @@ _METADATA_MEMBER = "keras_advrobust.json"  # in the .keras archive, where Keras 
 
 
 class RunFolder:
-    def __init__(self, path: str | AnyPath) -> None:
-        self.path = path = any_path(path)
+    """Knows the files of a run, and reads and writes its manifest (run.json) and models.
+
+    Args:
+        model_dir: A local folder, or a bucket path such as gs://bucket/run. It need not exist.
+    """
+
+    def __init__(self, model_dir: str | AnyPath) -> None:
+        self.path = path = any_path(model_dir)
         self.manifest = path / "run.json"
         self.config = path / "config.gin"
         self.best_model = path / "model.keras"
@@ -63,21 +69,21 @@ class RunFolder:
         return int(latest.model_checkpoint_path.rpartition("-")[2]) if latest else 0
 
     def remove_leftovers(self) -> None:
-        """Deletes the drafts of a process that was killed while writing."""
-        for draft in *self.path.glob(f"{SCRATCH_PREFIX}*"), *self.checkpoints.glob("*_temp*"):
-            # A draft that stays does no harm, so it must not stop the run.
-            with contextlib.suppress(OSError), gfile(draft) as files:
-                remove = files.rmtree if draft.is_dir() else files.remove  # GCS tells them apart
-                remove(str(draft))
+        """Deletes the partial files of a process that was killed while writing."""
+        for path in *self.path.glob(f"{SCRATCH_PREFIX}*"), *self.checkpoints.glob("*_temp*"):
+            # One that cannot be deleted does no harm, so it must not stop the run.
+            with contextlib.suppress(OSError), gfile(path) as files:
+                remove = files.rmtree if path.is_dir() else files.remove  # GCS needs the right one
+                remove(str(path))
 
     def require_unused(self) -> None:
-        """Passes only if nothing of value could be overwritten."""
+        """Raises UserError if a new run here could overwrite a model or the user's files."""
         if self.is_run():
             used = self.has_checkpoint() or self.best_model.exists()
         else:
             used = self.path.is_file() or any(p.name[0] != "." for p in self.path.glob("*"))
         if used:
-            raise UserError(f"{self.path} is already in use. Choose another --model_dir.")
+            raise UserError(f"{self.path} is already in use. Choose another `model_dir`.")
 
     def create(
         self, config: str, predictor: Predictor, training: Mapping[str, Any] | None = None
@@ -106,9 +112,9 @@ class RunFolder:
 
     def save_model(self, predictor: Predictor, last: bool = False) -> None:
         """Saves the plain network, with everything that prediction needs in the same file."""
-        with atomic_path(self.last_model if last else self.best_model) as draft:
-            predictor.network.save(draft)
-            with zipfile.ZipFile(draft, "a") as archive:
+        with atomic_path(self.last_model if last else self.best_model) as temporary:
+            predictor.network.save(temporary)
+            with zipfile.ZipFile(temporary, "a") as archive:
                 archive.writestr(_METADATA_MEMBER, json.dumps(predictor.metadata()))
 
     def load_model(
@@ -129,11 +135,11 @@ class RunFolder:
             raise UserError(f"{path} is damaged, or was not saved by keras-advrobust.") from error
 
     def save_auxiliary(self, weights: Sequence[keras.Variable]) -> None:
-        """Saves the weights that training needs beside the best model's."""
+        """Saves the best model's training-only weights, such as its auxiliary BatchNorm."""
         write_bytes(self.auxiliary, safetensors.numpy.save({w.path: w.numpy() for w in weights}))
 
     def restore_auxiliary(self, weights: Sequence[keras.Variable]) -> bool:
-        """Sets those of `weights` that were saved, and says whether there were any."""
+        """Loads those of `weights` that were saved, and returns whether there were any."""
         if not (weights and self.auxiliary.is_file()):
             return False
         try:

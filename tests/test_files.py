@@ -14,11 +14,11 @@ HOLDER = """
 import sys
 from pathlib import Path
 from keras_advrobust.utils.files import atomic_path
-from keras_advrobust.reading import archives
+from keras_advrobust.io import archives
 
 archives.unpacked(Path("set.zip"))
-with atomic_path(Path("out/a.json")) as draft:
-    draft.write_text("half")
+with atomic_path(Path("out/a.json")) as temporary:
+    temporary.write_text("half")
     print(flush=True)
     sys.stdin.read()
 """
@@ -36,7 +36,7 @@ def test_a_file_goes_to_gcs_in_one_upload_under_its_final_name(tmp_path, monkeyp
         assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {".lock": text}
 
 
-def test_a_killed_process_s_scratch_is_cleared_and_a_live_one_s_is_not(tmp_path, monkeypatch):
+def test_scratch_folders_are_cleared_only_once_their_process_is_dead(tmp_path, monkeypatch):
     temporary, out = tmp_path / "temp", tmp_path / "out"
     own = {temporary / "keras-advrobust-checkout", out / ".partial-notes"}
     for folder in own:
@@ -49,7 +49,7 @@ def test_a_killed_process_s_scratch_is_cleared_and_a_live_one_s_is_not(tmp_path,
 
     def scratch_after_more_work():
         write_text(out / "b.json", "[]")
-        write_text(any_path("ram://files/b.json"), "[]")  # whose draft is a temporary file
+        write_text(any_path("ram://files/b.json"), "[]")  # staged in the temporary folder
         return {*temporary.iterdir(), *out.glob(".*")}
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -60,7 +60,7 @@ def test_a_killed_process_s_scratch_is_cleared_and_a_live_one_s_is_not(tmp_path,
     assert scratch_after_more_work() == own
 
 
-def test_a_draft_of_an_earlier_release_is_cleared(tmp_path):
+def test_a_partial_file_of_an_earlier_release_is_cleared(tmp_path):
     (tmp_path / ".partial-k2x9_abc").mkdir()
     (tmp_path / ".partial-k2x9_abc/predictions.json").write_text("[")
     write_text(tmp_path / "a.json", "[]")

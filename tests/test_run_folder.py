@@ -4,7 +4,7 @@ from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.utils.files import write_text
 
 
-def test_a_branch_that_the_source_run_lacks_keeps_its_start(tmp_path):
+def test_an_auxiliary_weight_that_was_not_saved_keeps_its_value(tmp_path):
     run = RunFolder(tmp_path)
     run.save_auxiliary([keras.Variable([2.0], name="saved")])
     saved, new = (keras.Variable([1.0], name=name) for name in ("saved", "new"))

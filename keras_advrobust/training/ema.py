@@ -1,4 +1,4 @@
-"""A moving average of a model's weights, BatchNorm statistics included."""
+"""An exponential moving average (EMA) of a model's weights, BatchNorm statistics included."""
 
 import contextlib
 import math
@@ -12,16 +12,19 @@ from keras_advrobust.layers.mode import ramped_decay
 
 
 class WeightAverage(keras.callbacks.Callback):
-    """Averages `weights` with a decay that ramps up, so that short runs get a useful average.
+    """Keeps an EMA of weights. In `fit`, it updates after each batch and ends up in the model.
 
-    As a callback of `fit`, it updates after each batch and leaves the average in the model.
+    Args:
+        weights: The variables to average, usually `model.weights`.
+        decay: The upper limit. Update t uses min(decay, (1 + t) / (10 + t)), so that a short run
+            still gets a useful average.
     """
 
     def __init__(self, weights: Sequence[keras.Variable], decay: float = 0.9998) -> None:
         super().__init__()
         self._weights = list(weights)
         self._decay = decay
-        # One flat variable takes a few operations to update, where one for each takes thousands.
+        # One flat variable updates in a few ops. One variable per weight would take thousands.
         self.average = tf.Variable(self._flatten(), trainable=False)
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._update = tf.function(self.update, autograph=False)
@@ -36,13 +39,13 @@ class WeightAverage(keras.callbacks.Callback):
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Puts the average in the model, and afterwards the exact weights that were there."""
-        raw = self._flatten()
+        """Loads the EMA into the model, and restores the training weights exactly on exit."""
+        training_weights = self._flatten()
         try:
             self._assign(self.average)
             yield
         finally:
-            self._assign(raw)
+            self._assign(training_weights)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._update()

@@ -1,4 +1,4 @@
-"""The score of each validation so far."""
+"""The validation scores of a run, which decide its best model and early stopping."""
 
 import functools
 import json
@@ -15,25 +15,21 @@ from keras_advrobust.utils.terminal import log
 
 
 class History(list[dict[str, Any]]):
-    """Every worker keeps its own, so that all decide alike without waiting for the file."""
+    """The entries of history.json. Each worker keeps a copy, so none has to wait for the file."""
 
     @classmethod
-    def of(cls, run: RunFolder, score_path: Sequence[str]) -> "History":
-        """Reads a run's history, and mends what a full disk or an unfinished copy damaged."""
+    def load(cls, run: RunFolder, score_path: Sequence[str]) -> "History":
+        """Reads a run's history, and recovers from files that are missing or truncated."""
         if not run.has_checkpoint():
             return cls()
-        entries, best = _read(run.history), _read(run.metrics)
+        entries, best = _read_json(run.history), _read_json(run.metrics)
         history = cls(entries or [])
         if entries is None and best:
             log.warning(
                 f"{run.history} is damaged or missing. It starts again from the best score."
             )
-            history.add(
-                best["step"],
-                best["stage"],
-                score_in(best, score_path),
-                best.get("collapsed", False),
-            )
+            score = get_score(best, score_path)
+            history.add(best["step"], best["stage"], score, best.get("collapsed", False))
             if is_chief():
                 write_json(run.history, history)
         if history and not run.has_sound_model():
@@ -47,7 +43,7 @@ class History(list[dict[str, Any]]):
         return history
 
     def add(self, step: int, stage: str, score: float, collapsed: bool = False) -> bool:
-        """Returns whether this validation is the stage's best."""
+        """Records a validation, and returns whether it is the best of its stage."""
         entry = {"step": step, "stage": stage, "score": score, "collapsed": collapsed}
         # A tie goes to the later weights, so a slow start does not count against patience.
         is_best = all(_rank(entry) >= _rank(old) for old in self if old["stage"] == stage)
@@ -59,15 +55,15 @@ class History(list[dict[str, Any]]):
 
     def has_stalled(self, since: int, patience: int | None) -> bool:
         """Whether the last `patience` validations, all after step `since`, missed the best."""
-        flags = [entry["best"] for entry in reversed(self) if entry["step"] > since]
-        return patience is not None and [*flags, True].index(True) >= patience
+        were_best = [entry["best"] for entry in reversed(self) if entry["step"] > since]
+        return patience is not None and [*were_best, True].index(True) >= patience
 
 
-def score_in(metrics: Metrics, score_path: Sequence[str]) -> Any:
+def get_score(metrics: Metrics, score_path: Sequence[str]) -> Any:
     return functools.reduce(operator.getitem, score_path, metrics)
 
 
-def _read(path: AnyPath) -> Any:
+def _read_json(path: AnyPath) -> Any:
     try:
         return json.loads(path.read_bytes()) if path.exists() else None
     except ValueError:
@@ -75,5 +71,5 @@ def _read(path: AnyPath) -> Any:
 
 
 def _rank(entry: dict[str, Any]) -> tuple[bool, float]:
-    """No attack changes a constant answer, so by its score alone it could beat a real model."""
+    """A collapsed model ranks last: a constant prediction looks robust to any attack."""
     return not entry["collapsed"], entry["score"]

@@ -1,4 +1,4 @@
-"""Trains a task into a run folder, or resumes it there."""
+"""The training loop: it sets up or resumes a run, and alternates training with validation."""
 
 import contextlib
 import datetime
@@ -20,15 +20,16 @@ from keras_advrobust.training.execution import Execution
 from keras_advrobust.training.history import History
 from keras_advrobust.training.optimization import Optimization
 from keras_advrobust.training.plan import TrainingPlan, is_finished, plan_run
-from keras_advrobust.training.resuming import data_record, restore_task
-from keras_advrobust.training.run_lock import locked
+from keras_advrobust.training.resuming import describe_data, restore_task
+from keras_advrobust.training.run_lock import lock_folder
 from keras_advrobust.training.state import Phase, TrainingState
 from keras_advrobust.training.trainer import Trainer
 from keras_advrobust.training.validator import Validator
 from keras_advrobust.utils.terminal import console, log, progress_bar
 from keras_advrobust.utils.validation import require_count, require_positive
 
-_MOST_STEPS_PER_SUMMARY = 100
+_MAX_STEPS_PER_SUMMARY = 100
+_SECONDS_BETWEEN_LOG_LINES = 60
 
 
 def train(
@@ -46,40 +47,53 @@ def train(
     seed: int = 0,
     config: str = "",
 ) -> Metrics:
-    """Runs the loop on the strategy in scope, in which the task must have been built.
+    """Trains a task, or resumes it if the run folder has a checkpoint.
 
     Args:
-        batch_size: Over all replicas.
-        steps: Overrides `epochs`.
-        average_decay: Of the weight average, which is what gets validated and saved.
+        task: The model and its data. Build it in the scope of the same distribution strategy.
+        run: Where checkpoints, models, metrics and TensorBoard events go.
+        batch_size: The global batch size, over all replicas.
+        epochs: The length of the run, in passes over the training set.
+        steps: The length of the run, in steps. It overrides `epochs`.
+        optimization: The optimizer and its learning-rate schedule.
+        execution: Mixed precision, micro-batches and the other hardware settings.
+        average_decay: The decay of the weights' EMA, which is what gets validated and saved.
         evaluations: How many times to validate and checkpoint, evenly spaced.
         patience: Stop after this many validations in a row fall short of the last stage's best.
-        seed: For the order and augmentation of the data.
-        config: Kept in the run folder as the record of its settings.
+        seed: Decides the order and the augmentation of the data.
+        config: The text to store in the run folder as the record of its settings.
 
     Returns:
         The best model's validation metrics.
     """
-    require_count("BATCH_SIZE", batch_size)
+    require_count("`batch_size`", batch_size)
     require_count("train.evaluations", evaluations)
     if patience is not None:
         require_count("train.patience", patience)
     if steps is None:
-        require_positive("EPOCHS", epochs)
+        require_positive("`epochs`", epochs)
     else:
-        require_count("STEPS", steps)
-    execution = (execution or Execution()).decided(task.predictor.network, batch_size)
+        require_count("`steps`", steps)
+    execution = (execution or Execution()).resolve(task.predictor.network, batch_size)
     strategy = tf.distribute.get_strategy()
 
-    with _holding(run), precision(task.predictor.network, execution.precision):
+    with _claim_run_folder(run), precision(task.predictor.network, execution.precision):
         manifest = run.read_manifest() if run.has_checkpoint() else {}
-        has_changed = bool(manifest) and restore_task(task, run, manifest)
+        data_changed = bool(manifest) and restore_task(task, run, manifest)
         # A few images more or less must not change the schedule of a run that has begun.
         epoch_size = manifest.get("epoch_size", task.training_size)
         steps = steps or math.ceil(epochs * epoch_size / batch_size)
-        history = History.of(run, task.score_path)
-        if has_changed:
-            _check_changed_data(run, is_finished(run, history, steps, patience))
+        history = History.load(run, task.score_path)
+        if data_changed and is_finished(run, history, steps, patience):
+            raise UserError(
+                f"{run.path} has finished, and its images or labels have changed since. To train "
+                f"on them, choose another `model_dir`, with `init_from='{run.path}'` to start "
+                "from it."
+            )
+        if data_changed:
+            log.warning(
+                "Some images or labels have changed since this run began. It goes on with them."
+            )
         plan = plan_run(task.stages, run, steps, history, patience)
         optimization = optimization or Optimization()
         phases = list(_phases(task, plan, optimization, batch_size, epoch_size))
@@ -93,49 +107,49 @@ def train(
             lambda context: task.batches(batch_size, seed, first_step, context, last_stage_start)
         )
         sample = task.batches(batch_size, seed, 0).take(1)
-        evaluator = Validator(task, state, run, sample, history)
+        validator = Validator(task, state, run, sample, history)
         if len(distributed.from_each_worker(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
-        record = plan._asdict() | data_record(task) | {"epoch_size": epoch_size}
+        record = plan._asdict() | describe_data(task) | {"epoch_size": epoch_size}
         if len(distributed.from_each_worker(int(record["data_digest"][:15], 16))) > 1:
             raise UserError("The workers read different images or labels. Run check_data on each.")
         if distributed.is_chief():
             run.create(config, task.predictor, record)
         execution.report(phases[-1].model, batch_size)
-        with training_progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
+        with _progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
             trainer = Trainer(state, batches, batch_size, run, on_step)
-            _run(trainer, evaluator, state, run, plan, evaluations, patience)
+            _train_and_validate(trainer, validator, state, run, plan, evaluations, patience)
     if state.step == first_step:
-        log.info("The run had finished already. Raise EPOCHS or STEPS to train it further.")
-    evaluator.warn_of_a_poor_model()
+        log.info("The run had finished already. Raise `epochs` or `steps` to train it further.")
+    validator.warn_if_model_is_poor()
     distributed.from_each_worker(0)  # waits for the chief to finish writing
     return json.loads(run.metrics.read_bytes())
 
 
-def _run(
+def _train_and_validate(
     trainer: Trainer,
-    evaluator: Validator,
+    validator: Validator,
     state: TrainingState,
     run: RunFolder,
     plan: TrainingPlan,
     evaluations: int,
     patience: int | None,
 ) -> None:
-    first_step, writes = state.step, distributed.is_chief()
-    steps_per_summary = min(max(plan.steps // 100, 1), _MOST_STEPS_PER_SUMMARY)
-    # The Controller prints a line of its own for every loop.
+    first_step, is_chief = state.step, distributed.is_chief()
+    steps_per_summary = min(max(plan.steps // 100, 1), _MAX_STEPS_PER_SUMMARY)
+    # Orbit prints a line for every loop, which would break up the progress bar.
     with contextlib.redirect_stdout(io.StringIO()):
         controller = orbit.Controller(
             global_step=state.average.updates,
             trainer=trainer,
-            evaluator=evaluator,
+            evaluator=validator,
             steps_per_loop=steps_per_summary,
             summary_interval=steps_per_summary,
-            summary_dir=str(run.path / "train") if writes else None,
-            eval_summary_dir=str(run.path / "validation") if writes else None,
+            summary_dir=str(run.path / "train") if is_chief else None,
+            eval_summary_dir=str(run.path / "validation") if is_chief else None,
         )
         for stop in [step for step in plan.validation_steps(evaluations) if step >= first_step]:
-            if evaluator.history.has_stalled(plan.latest_start, patience):
+            if validator.history.has_stalled(plan.latest_start, patience):
                 log.info(
                     f"Stopping early: no better score in {patience} validations (train.patience)."
                 )
@@ -143,21 +157,22 @@ def _run(
             if state.step < stop:
                 if len(state.phases) > 1 and state.step in (first_step, *state.phase_ends):
                     log.info(f"Stage: {state.next_phase().name} training.")
-                with trainer.stop_request.deferring():  # a validation has nothing unsaved to lose
+                with trainer.stop_request.defer_signals():  # validation can stop at once
                     controller.train(stop)
                     trainer.save_checkpoint()
-            if not evaluator.is_up_to_date():
+            if not validator.has_validated_current_step():
                 controller.evaluate()
 
 
 @contextlib.contextmanager
-def _holding(run: RunFolder) -> Iterator[None]:
+def _claim_run_folder(run: RunFolder) -> Iterator[None]:
+    """On the chief, checks that nothing would be overwritten, and locks the folder."""
     if not distributed.is_chief():
         yield
         return
     if not run.is_run():
-        run.require_unused()  # before the lock's file goes there
-    with locked(run.path):
+        run.require_unused()  # before the lock file is created in it
+    with lock_folder(run.path):
         if not run.has_checkpoint():
             run.require_unused()
         run.remove_leftovers()
@@ -168,7 +183,7 @@ def _phases(
     task: Task, plan: TrainingPlan, optimization: Optimization, batch_size: int, epoch_size: int
 ) -> Iterator[Phase]:
     for stage, length in zip(task.stages, plan.stage_steps, strict=True):
-        further = plan.further_steps if stage is task.stages[-1] else []
+        extensions = plan.further_steps if stage is task.stages[-1] else []
         if length:
             optimizer = optimization.build(
                 batch_size,
@@ -176,27 +191,15 @@ def _phases(
                 epoch_size / batch_size,
                 task.backbone_variables,
                 stage.rate_factor,
-                further,
+                extensions,
                 task.early_variables,
             )
-            yield Phase(stage.name, stage.make_model(length), optimizer, length + sum(further))
-
-
-def _check_changed_data(run: RunFolder, has_finished: bool) -> None:
-    if has_finished:
-        raise UserError(
-            f"{run.path} has finished, and its images or labels have changed since. To train on "
-            f"them, choose another --model_dir, with INIT_FROM='{run.path}' to start from it."
-        )
-    log.warning("Some images or labels have changed since this run began. It goes on with them.")
-
-
-_SECONDS_BETWEEN_LINES = 60
+            yield Phase(stage.name, stage.make_model(length), optimizer, length + sum(extensions))
 
 
 @contextlib.contextmanager
-def training_progress(done: int, total: int) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with each step's loss. A log file gets a line a minute."""
+def _progress(done: int, total: int) -> Iterator[Callable[[float], None]]:
+    """Yields a callback for each step's loss. Without a terminal, it logs a line a minute."""
     with progress_bar() as bar:
         task_id = bar.add_task("Training", total=total, completed=done, status="compiling")
         task, logged_at = bar.tasks[0], time.monotonic()
@@ -204,7 +207,7 @@ def training_progress(done: int, total: int) -> Iterator[Callable[[float], None]
         def on_step(loss: float) -> None:
             nonlocal logged_at
             bar.update(task_id, advance=1, status=f"loss {loss:.3f}")
-            is_due = time.monotonic() - logged_at > _SECONDS_BETWEEN_LINES
+            is_due = time.monotonic() - logged_at > _SECONDS_BETWEEN_LOG_LINES
             if is_due and task.time_remaining and not console.is_terminal:
                 left = datetime.timedelta(seconds=task.time_remaining)
                 log.info(f"Step {task.completed:.0f} of {total}: loss {loss:.3f}, {left} left")

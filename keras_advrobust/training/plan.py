@@ -12,8 +12,10 @@ from keras_advrobust.training.history import History
 
 
 class TrainingPlan(NamedTuple):
+    """The length of each stage, as run.json stores it."""
+
     stage_steps: list[int]
-    further_steps: list[int]  # the last stage again, for each time a finished run was extended
+    further_steps: list[int]  # a repeat of the last stage for each extension of a finished run
 
     @property
     def steps(self) -> int:
@@ -25,7 +27,7 @@ class TrainingPlan(NamedTuple):
         return self.steps - (self.further_steps or self.stage_steps)[-1]
 
     def validation_steps(self, evaluations: int) -> list[int]:
-        """Each stage's end, and evenly spaced steps that are not right beside one."""
+        """Each stage's end, and evenly spaced steps except those very close to an end."""
         ends = set(itertools.accumulate([*self.stage_steps, *self.further_steps])) - {0}
         start = self.latest_start if self.further_steps else 0
         length = self.steps - start
@@ -50,7 +52,7 @@ def plan_run(
     history: History,
     patience: int | None,
 ) -> TrainingPlan:
-    """A run that goes on keeps its stages. A new length changes only the one that comes last."""
+    """Divides `steps` among the stages. On resuming, a new length changes only the last stage."""
     planned = [math.floor(stage.fraction * steps) for stage in stages[:-1]]
     if not run.has_checkpoint():
         return TrainingPlan([*planned, steps - sum(planned)], [])
@@ -60,15 +62,15 @@ def plan_run(
         return plan
     if steps < done:
         raise UserError(
-            f"{run.path} has taken {done} steps already, and this config asks for {steps}. "
-            "Raise EPOCHS or STEPS, or choose another --model_dir."
+            f"{run.path} has taken {done} steps already, and the settings ask for {steps}. "
+            "Raise `epochs` or `steps`, or choose another `model_dir`."
         )
-    # A trial of a few steps must not stand in for the real run's first stages.
+    # Extending a trial run of a few steps would all but skip the first stages.
     is_trial = sum(earlier) < sum(planned) / 10
     if len(earlier) != len(planned) or is_trial or steps <= plan.latest_start:
         raise UserError(
             f"{run.path} holds a run whose stages do not suit this length. "
-            "Choose another --model_dir."
+            "Choose another `model_dir`."
         )
     has_stopped = steps > plan.steps and history.has_stalled(plan.latest_start, patience)
     has_ended = has_stopped or done == plan.steps

@@ -13,12 +13,12 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.utils.files import AnyPath, BucketPath, gfile, write_text
 from keras_advrobust.utils.terminal import log
 
-_BEAT_SECONDS = 10.0
-_MISSED_BEATS = 4
+_HEARTBEAT_SECONDS = 10.0
+_MISSED_HEARTBEATS = 4
 
 
 @contextlib.contextmanager
-def locked(folder: AnyPath) -> Iterator[None]:
+def lock_folder(folder: AnyPath) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / ".lock"
     with contextlib.ExitStack() as stack:
@@ -27,29 +27,29 @@ def locked(folder: AnyPath) -> Iterator[None]:
             stack.enter_context(lock)
         except TimeoutError as error:
             raise UserError(
-                f"Another process is training in {folder}. Stop it, or choose another --model_dir."
+                f"Another process is training in {folder}. Stop it, or choose another `model_dir`."
             ) from error
         yield
 
 
 @contextlib.contextmanager
 def _lease(path: BucketPath) -> Iterator[None]:
-    """A bucket has no locks, so the holder keeps rewriting a file, and others watch it."""
+    """A bucket has no locks, so the holder keeps rewriting a heartbeat file that others watch."""
     if path.exists():
         log.info(f"Waiting to see whether the process that left {path} is still alive.")
-        _require_unchanged(path, path.read_bytes(), _MISSED_BEATS * _BEAT_SECONDS)
-    ours = uuid.uuid4().hex
-    write_text(path, ours)
-    # Of two that start at once, one wins.
-    _require_unchanged(path, ours.encode(), _BEAT_SECONDS / 5)
+        _require_unchanged(path, path.read_bytes(), _MISSED_HEARTBEATS * _HEARTBEAT_SECONDS)
+    token = uuid.uuid4().hex
+    write_text(path, token)
+    # If two processes start at once, the one whose token was overwritten gives up.
+    _require_unchanged(path, token.encode(), _HEARTBEAT_SECONDS / 5)
     released = threading.Event()
 
-    def beat() -> None:
-        while not released.wait(_BEAT_SECONDS):
-            with contextlib.suppress(OSError):  # the next beat may get through
+    def send_heartbeats() -> None:
+        while not released.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):  # the next heartbeat may succeed
                 write_text(path, uuid.uuid4().hex)
 
-    thread = threading.Thread(target=beat, daemon=True)
+    thread = threading.Thread(target=send_heartbeats, daemon=True)
     thread.start()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Everything that a training step changes, and its checkpoints."""
+"""The models, optimizers and EMA of a run, and their checkpoints."""
 
 import bisect
 import functools
@@ -19,16 +19,17 @@ from keras_advrobust.utils.files import AnyPath
 from keras_advrobust.utils.runtime import compile_function
 from keras_advrobust.utils.terminal import log
 
-# These say nothing about the checkpoint, so they must not send a run back to an earlier one.
-_PASSING_FAULTS = (
+# These do not mean that a checkpoint is damaged, so an older one must not be used instead.
+_TRANSIENT_ERRORS = (
     tf.errors.UnavailableError,
     tf.errors.ResourceExhaustedError,
     tf.errors.PermissionDeniedError,
 )
+_DAMAGE_ERRORS = tf.errors.OpError, AssertionError, ValueError, RuntimeError, IndexError
 
 
 class Phase(NamedTuple):
-    """A `Stage` made ready to run."""
+    """A `TrainingStage` with its model and optimizer built."""
 
     name: str
     model: TrainingStep
@@ -37,7 +38,7 @@ class Phase(NamedTuple):
 
 
 class TrainingState:
-    """The phases of a run, which train one network in turn, and the average of their weights."""
+    """The phases of a run, which train one network in turn, and the EMA of their weights."""
 
     def __init__(
         self,
@@ -50,22 +51,24 @@ class TrainingState:
         self._strategy = tf.distribute.get_strategy()
         self.phases = phases
         self.phase_ends = list(itertools.accumulate(phase.steps for phase in phases))
-        self.weights = _distinct(phase.model.weights for phase in phases)
+        self.weights = _unique_variables(phase.model.weights for phase in phases)
         self.average = WeightAverage(self.weights, average_decay)
         self._step_functions = {
             name: compile_function(functools.partial(self._take_step, model), model.jit_compile)
             for name, model, *_ in phases
         }
-        # Every checkpoint has room for these, so that a run may change its precision.
+        # Saved even without float16, so that a run can be resumed in another precision.
         self._loss_scales = tf.Variable(tf.zeros([len(phases), 2]), trainable=False)
         self._checkpoint = tf.train.Checkpoint(
-            variables=[v.value for v in _distinct(phase.model.variables for phase in phases)],
+            variables=[
+                v.value for v in _unique_variables(phase.model.variables for phase in phases)
+            ],
             optimizers=[v.value for phase in phases for v in phase.optimizer.variables],
             average=self.average.average,
             step=self.average.updates,
             loss_scales=self._loss_scales,
         )
-        # Made at the first save, by the chief alone, it would wait for the others forever.
+        # Create it on every worker. If the chief alone created it on saving, it would deadlock.
         _ = self._checkpoint.save_counter
 
     @property
@@ -84,10 +87,10 @@ class TrainingState:
         return self._step_functions[self.next_phase().name](batch)
 
     def save(self, folder: AnyPath) -> None:
-        """Adds a checkpoint. The earlier one stays the latest until this one is whole."""
+        """Adds a checkpoint. The earlier one stays the latest until this one is complete."""
         scales = [
             (o.dynamic_scale.numpy(), o.step_counter.numpy()) if o else (0, 0)
-            for o in self._scalers()
+            for o in self._loss_scalers()
         ]
         self._loss_scales.assign(np.array(scales, np.float32))
         try:
@@ -100,38 +103,35 @@ class TrainingState:
             ) from error
 
     def restore(self, folder: AnyPath) -> None:
+        """Loads the latest checkpoint that is not damaged."""
         for path in reversed(self._manager(folder).checkpoints):
             try:
                 self._checkpoint.restore(path).assert_consumed()
                 self._restore_loss_scales()
                 return
-            except _PASSING_FAULTS as error:
+            except _TRANSIENT_ERRORS as error:
                 raise UserError(f"Cannot read {path} now: {error.message}") from error
-            except (
-                tf.errors.OpError,
-                AssertionError,
-                ValueError,
-                RuntimeError,
-                IndexError,
-            ) as error:
+            except _DAMAGE_ERRORS as error:
                 if "incompatible tensor with shape" in str(error):
                     raise UserError(
                         f"{path} does not fit this run. MMA keeps a value for each training slice, "
                         "so their number must not change. To go on from the best model, set "
-                        f"INIT_FROM='{folder.parent}' and choose a new --model_dir."
+                        f"`init_from='{folder.parent}'` and choose a new `model_dir`."
                     ) from error
                 log.warning(f"The checkpoint {path} is damaged.")
         raise UserError(
             f"No checkpoint in {folder} can be read. To go on from the run's best model, "
-            f"set INIT_FROM='{folder.parent}' and choose a new --model_dir."
+            f"set `init_from='{folder.parent}'` and choose a new `model_dir`."
         )
 
-    def _scalers(self) -> list[LossScaleOptimizer | None]:
+    def _loss_scalers(self) -> list[LossScaleOptimizer | None]:
         optimizers = [phase.model.optimizer for phase in self.phases]
         return [each if isinstance(each, LossScaleOptimizer) else None for each in optimizers]
 
     def _restore_loss_scales(self) -> None:
-        for scaler, (scale, count) in zip(self._scalers(), self._loss_scales.numpy(), strict=True):
+        for scaler, (scale, count) in zip(
+            self._loss_scalers(), self._loss_scales.numpy(), strict=True
+        ):
             if scaler and scale:
                 scaler.dynamic_scale.assign(scale)
                 scaler.step_counter.assign(int(count))
@@ -148,8 +148,8 @@ class TrainingState:
         if not tf.distribute.has_strategy():
             return on_replica(batch)
         logs = self._strategy.run(on_replica, (batch,))
-        return self._strategy.experimental_local_results(logs)[0]  # each has the global batch's
+        return self._strategy.experimental_local_results(logs)[0]  # all replicas log the same
 
 
-def _distinct(groups: Iterable[Iterable[keras.Variable]]) -> list[keras.Variable]:
+def _unique_variables(groups: Iterable[Iterable[keras.Variable]]) -> list[keras.Variable]:
     return list({id(variable): variable for group in groups for variable in group}.values())

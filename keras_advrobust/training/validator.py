@@ -1,4 +1,4 @@
-"""The evaluator that Orbit's Controller drives."""
+"""Validates during training, for Orbit's Controller, and saves the last and the best model."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from keras_advrobust.distributed import is_chief
 from keras_advrobust.interfaces import Metrics, Task
 from keras_advrobust.layers.precision import precision
 from keras_advrobust.run_folder import RunFolder
-from keras_advrobust.training.history import History, score_in
+from keras_advrobust.training.history import History, get_score
 from keras_advrobust.training.state import TrainingState
 from keras_advrobust.utils.files import write_bytes, write_json
 from keras_advrobust.utils.runtime import without_tf32
@@ -17,7 +17,7 @@ from keras_advrobust.utils.terminal import log
 
 
 class Validator(orbit.AbstractEvaluator):
-    """Validates the averaged weights in float32, and keeps the last and the latest stage's best."""
+    """Validates the EMA weights in float32. The best model is that of the latest stage."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Validator(orbit.AbstractEvaluator):
         stage = self._state.phase_at(step).name
         with self._state.average.swapped_in(), precision(task.predictor.network, "float32"):
             metrics = task.validate()
-            score = score_in(metrics, task.score_path)
+            score = get_score(metrics, task.score_path)
             is_best = self.history.add(step, stage, score, metrics.get("collapsed", False))
             if is_chief():
                 self._save(metrics | {"step": step, "stage": stage}, is_best)
@@ -45,28 +45,29 @@ class Validator(orbit.AbstractEvaluator):
         name = " ".join(task.score_path).replace("_", " ")
         remark = " (best)" if is_best and score else ""
         log.info(f"Step {step}: validation {name} {100 * score:.1f}{remark}")
-        return dict(_scalars(metrics))
+        return dict(_flatten_scalars(metrics))
 
-    def is_up_to_date(self) -> bool:
+    def has_validated_current_step(self) -> bool:
         return any(entry["step"] == self._state.step for entry in self.history)
 
-    def warn_of_a_poor_model(self) -> None:
+    def warn_if_model_is_poor(self) -> None:
         history = self.history
-        top = history.best_of_all_stages()
-        if not top["score"] or top["collapsed"]:
+        best = history.best_of_all_stages()
+        if not best["score"] or best["collapsed"]:
             log.warning(
                 "The model has learnt nothing. If the loss in TensorBoard rose, lower "
-                "LEARNING_RATE. If it was still falling, train for longer."
+                "`learning_rate`. If it was still falling, train for longer."
             )
-        elif top["stage"] != history[-1]["stage"]:
+        elif best["stage"] != history[-1]["stage"]:
             log.warning(
-                f"The saved model is the {history[-1]['stage']} stage's best, but {top['stage']} "
-                f"training had scored higher: {100 * top['score']:.1f} at step {top['step']}. "
-                f"To use that model, copy {self._run.best_of_stage(top['stage'])} over model.keras."
+                f"The saved model is the {history[-1]['stage']} stage's best, but {best['stage']} "
+                f"training had scored higher: {100 * best['score']:.1f} at step {best['step']}. "
+                f"To use that model, copy {self._run.best_of_stage(best['stage'])} "
+                "over model.keras."
             )
 
     def _save(self, metrics: Metrics, is_best: bool) -> None:
-        """The history goes last: without its entry, a resumed run validates this step again."""
+        """Writes the history last, so that a run killed before then repeats this validation."""
         run, predictor = self._run, self._task.predictor
         run.save_model(predictor, last=True)
         if is_best:
@@ -81,9 +82,9 @@ class Validator(orbit.AbstractEvaluator):
         write_json(run.history, self.history)
 
 
-def _scalars(metrics: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:
+def _flatten_scalars(metrics: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in metrics.items():
         if isinstance(value, dict):
-            yield from _scalars(value, f"{prefix}{name}/")
+            yield from _flatten_scalars(value, f"{prefix}{name}/")
         elif isinstance(value, float):
             yield f"{prefix}{name}", value

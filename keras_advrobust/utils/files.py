@@ -1,4 +1,4 @@
-"""Local and bucket paths, and outputs that appear whole or not at all."""
+"""Local and bucket paths, atomic writes, and scratch folders that are cleaned up after a kill."""
 
 import contextlib
 import dataclasses
@@ -14,10 +14,17 @@ from typing import Any
 
 import filelock
 
+SCRATCH_PREFIX = ".partial-"
+_TEMPORARY_PREFIX = "keras-advrobust-"
+_LOCK = ".keras-advrobust-in-use"
+
 
 @dataclasses.dataclass(frozen=True, order=True)
 class BucketPath:
-    """The part of `pathlib.Path`'s interface that run folders and records need, on tf.io.gfile."""
+    """A subset of `pathlib.Path` for any address that tf.io.gfile knows, such as gs://bucket/run.
+
+    `etils.epath` takes only four schemes, and lets most of TensorFlow's errors through.
+    """
 
     address: str
 
@@ -74,7 +81,7 @@ class BucketPath:
 @contextlib.contextmanager
 def gfile(path: object) -> Iterator[Any]:
     """Yields `tf.io.gfile`, and turns its errors into the OSError that a local path would give."""
-    import tensorflow as tf  # not before the flags are parsed
+    import tensorflow as tf  # here, so that --help does not wait for it
 
     try:
         yield tf.io.gfile
@@ -83,10 +90,6 @@ def gfile(path: object) -> Iterator[Any]:
 
 
 AnyPath = Path | BucketPath
-
-SCRATCH_PREFIX = ".partial-"
-_TEMPORARY_PREFIX = "keras-advrobust-"
-_LOCK = ".keras-advrobust-in-use"
 
 
 def any_path(path: str | os.PathLike) -> AnyPath:
@@ -98,9 +101,9 @@ def any_path(path: str | os.PathLike) -> AnyPath:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """Yields a new folder in `parent`, or else among the temporary ones, and then deletes it.
+    """Yields a new folder in `parent` or the system's temporary folder, and then deletes it.
 
-    It holds a lock, which the system drops if the process is killed: see `clear_leftovers`.
+    The folder is locked while its process lives, so that `clear_leftovers` leaves it alone.
     """
     if parent is None:
         clear_leftovers()
@@ -115,17 +118,17 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
                 continue
             except OSError:  # some network drives have no locks, and then nothing is cleared
                 (folder / _LOCK).touch()
-            if (folder / _LOCK).exists():  # unless another process has just taken it for a leftover
+            if (folder / _LOCK).exists():  # or another process cleared it before the lock was held
                 yield folder
                 return
 
 
 def clear_leftovers(parent: Path | None = None) -> None:
-    """Deletes the scratch folders in `parent`, or the temporary ones, that no process holds."""
+    """Deletes the scratch folders of dead processes, in `parent` or the temporary folder."""
     name = (SCRATCH_PREFIX if parent else _TEMPORARY_PREFIX) + "?" * 8  # as mkdtemp names them
     for folder in list(Path(parent or tempfile.gettempdir()).glob(name)):
-        with contextlib.suppress(OSError):  # it is held, or it is another user's
-            # Earlier releases' drafts have no lock. A temporary folder without one may be anyone's.
+        with contextlib.suppress(OSError):  # it is locked, or it is another user's
+            # In `parent`, older releases left no lock file. Elsewhere, such a folder is not ours.
             if not folder.is_symlink() and (parent or (folder / _LOCK).exists()):
                 with filelock.FileLock(folder / _LOCK, timeout=0):
                     shutil.rmtree(folder)
@@ -138,21 +141,21 @@ def atomic_path(path: AnyPath) -> Iterator[Path]:
     It may be a folder only if `path` is local.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    beside = path.parent if isinstance(path, Path) else None
-    if beside:
-        clear_leftovers(beside)
-    with scratch_folder(beside) as scratch:
-        draft = scratch / path.name
-        yield draft
+    local_parent = path.parent if isinstance(path, Path) else None
+    if local_parent:
+        clear_leftovers(local_parent)
+    with scratch_folder(local_parent) as scratch:
+        temporary = scratch / path.name
+        yield temporary
         if isinstance(path, Path):
-            draft.replace(path)
-        elif path.address.startswith("gs://"):  # an object appears only when its upload is whole
+            temporary.replace(path)
+        elif path.address.startswith("gs://"):  # an object appears only once it is fully uploaded
             with gfile(path) as files:
-                files.copy(draft, str(path), overwrite=True)
+                files.copy(temporary, str(path), overwrite=True)
         else:
             upload = str(path.parent / f"{SCRATCH_PREFIX}{scratch.name}")
             with gfile(path) as files:
-                files.copy(draft, upload)
+                files.copy(temporary, upload)
                 files.rename(upload, str(path), overwrite=True)
 
 
@@ -169,8 +172,8 @@ def local_copy(path: AnyPath) -> Iterator[Path]:
 
 
 def write_bytes(path: AnyPath, content: bytes) -> None:
-    with atomic_path(path) as draft:
-        draft.write_bytes(content)
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def write_text(path: AnyPath, text: str) -> None:

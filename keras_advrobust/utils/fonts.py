@@ -1,4 +1,4 @@
-"""Text for pictures, in any common script. The fonts come with our dependencies, not the system."""
+"""Renders text in any common script, with fonts from our dependencies and not the system."""
 
 import functools
 import io
@@ -24,8 +24,11 @@ _FONTS = {
 
 
 def text_picture(text: str, size: int, color: Color, background: Color) -> Image.Image:
-    """One line in letters of `size` pixels, as an RGB picture that just holds it."""
-    runs = [(_font(name, size), part) for name, part in _runs(unicodedata.normalize("NFC", text))]
+    """Renders one line at a font size of `size` pixels, as an RGB image that just holds it."""
+    runs = [
+        (_load_font(name, size), part)
+        for name, part in _split_by_font(unicodedata.normalize("NFC", text))
+    ]
     _, tops, _, bottoms = zip(
         *(font.getbbox(part, anchor="ls") for font, part in runs), strict=True
     )
@@ -37,25 +40,25 @@ def text_picture(text: str, size: int, color: Color, background: Color) -> Image
     return picture
 
 
-def _runs(text: str) -> list[tuple[str, str]]:
-    """Fonts and their parts of the text. A letter that none has is shown by its code."""
-    if name := _font_for(text):  # letters join only within one run
+def _split_by_font(text: str) -> list[tuple[str, str]]:
+    """Returns (font name, substring) pairs. A character that no font has becomes its escape."""
+    if name := _find_font(text):  # one font is best, since letters join only within a run
         return [(name, text)]
     return [
         (name, "".join(part)) if name else (next(iter(_FONTS)), ascii("".join(part))[1:-1])
-        for name, part in itertools.groupby(text, _font_for)
+        for name, part in itertools.groupby(text, _find_font)
     ]
 
 
-def _font_for(text: str) -> str | None:
-    return next((name for name in _FONTS if _letters(name).issuperset(map(ord, text))), None)
+def _find_font(text: str) -> str | None:
+    return next((name for name in _FONTS if _code_points(name).issuperset(map(ord, text))), None)
 
 
 @functools.cache
-def _letters(name: str) -> frozenset[int]:
+def _code_points(name: str) -> frozenset[int]:
     return frozenset(matplotlib.ft2font.FT2Font(io.BytesIO(_FONTS[name]())).get_charmap())
 
 
 @functools.lru_cache(maxsize=8)  # each holds a copy of its file
-def _font(name: str, size: int) -> ImageFont.FreeTypeFont:
+def _load_font(name: str, size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(io.BytesIO(_FONTS[name]()), size)

@@ -1,4 +1,4 @@
-"""The Model Garden's image operations. Their import takes seconds, so it waits for first use."""
+"""Imports the TensorFlow Model Garden's image operations lazily, since that takes seconds."""
 
 from types import ModuleType
 
@@ -7,7 +7,7 @@ import tensorflow as tf
 
 @tf.autograph.experimental.do_not_convert
 def garden_ops() -> ModuleType:
-    with tf.init_scope():  # what the import makes must outlive the graph being traced
+    with tf.init_scope():  # tensors made on import must outlive the graph being traced
         from official.vision.ops import augment
 
     return augment

@@ -44,15 +44,15 @@ def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]
 
 
 @contextlib.contextmanager
-def titled_progress() -> Iterator[Callable[[str, float], None]]:
-    """Yields a function of a title and the share done. The bar restarts when the share falls."""
+def titled_progress() -> Iterator[Progress]:
+    """Yields a callback that moves a bar. The bar restarts when the fraction done decreases."""
     with progress_bar(transient=True) as bar:
         task = bar.add_task("", total=100, status="")
 
-        def report(title: str, share: float) -> None:
-            if 100 * share < bar.tasks[0].completed:
+        def report(title: str, fraction: float) -> None:
+            if 100 * fraction < bar.tasks[0].completed:
                 bar.reset(task, status="")
-            bar.update(task, description=title, completed=int(100 * share))
+            bar.update(task, description=title, completed=int(100 * fraction))
 
         yield report
 

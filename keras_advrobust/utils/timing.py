@@ -7,20 +7,20 @@ import time
 from collections.abc import Callable
 
 Step = Callable[[], dict[str, float]]
-"""Returns plain numbers about its outcome, which also makes a GPU finish its work."""
+"""Returns its results as Python numbers, which also waits for the GPU to finish."""
 
 _WARM_UP_STEPS = 2
 
 
 def time_step(step: Step, repeats: int) -> dict[str, float | None]:
-    """The figures of a benchmark's JSON line. With no repeats, only the first step is taken."""
+    """Returns the step's results, times and peak memory. With no repeats, it runs only once."""
     times = []
     for _ in range(_WARM_UP_STEPS + repeats if repeats else 1):
         start = time.perf_counter()
-        outcome = step()
+        results = step()
         times.append(time.perf_counter() - start)
     return {
-        **outcome,
+        **results,
         "first_s": round(times[0], 2),
         "median_s": round(statistics.median(times[_WARM_UP_STEPS:]), 4) if repeats else None,
         "peak_mb": peak_mb(resource.getrusage(resource.RUSAGE_SELF)),

@@ -23,20 +23,20 @@ def expected(stored, name):
     return json.loads((stored / "expected.json").read_bytes())[name]
 
 
-def assert_same_answer(answer, wanted, tolerance):
+def assert_same_prediction(prediction, wanted, tolerance):
     if isinstance(wanted, dict):
-        assert answer["probabilities"] == pytest.approx(wanted["probabilities"], abs=tolerance)
+        assert prediction["probabilities"] == pytest.approx(wanted["probabilities"], abs=tolerance)
         return
-    assert [x["class_id"] for x in answer] == [x["class_id"] for x in wanted] != []
-    for found, known in zip(answer, wanted, strict=True):
+    assert [x["class_id"] for x in prediction] == [x["class_id"] for x in wanted] != []
+    for found, known in zip(prediction, wanted, strict=True):
         assert found["score"] == pytest.approx(known["score"], abs=tolerance)
         assert found["box"] == pytest.approx(known["box"], abs=256 * tolerance)
 
 
 def test_it_predicts_and_evaluates_the_same(stored):
     model, wanted = keras_advrobust.load(stored / "run"), expected(stored, "metrics")
-    answer = model.predict(stored / expected(stored, "image"))
-    assert_same_answer(answer, expected(stored, "prediction"), 1e-4)
+    prediction = model.predict(stored / expected(stored, "image"))
+    assert_same_prediction(prediction, expected(stored, "prediction"), 1e-4)
     metrics = model.evaluate(stored / "data", **expected(stored, "options"))
     assert metrics["images"] == wanted["images"]
     scores = {name: x for name, x in wanted["clean"].items() if isinstance(x, float)}
@@ -51,11 +51,11 @@ def test_it_exports(stored):
         (stored / expected(stored, "image")).read_bytes(),
         expected(stored, "prediction"),
     )
-    answer = served.signatures["serving_default"](tf.constant([image]))
+    prediction = served.signatures["serving_default"](tf.constant([image]))
     if isinstance(wanted, dict):
-        found, known = answer["probabilities"][0], [*wanted["probabilities"].values()]
+        found, known = prediction["probabilities"][0], [*wanted["probabilities"].values()]
     else:
-        found = answer["detection_scores"][0, : answer["num_detections"][0]]
+        found = prediction["detection_scores"][0, : prediction["num_detections"][0]]
         known = [each["score"] for each in wanted]
     assert found.numpy().tolist() == pytest.approx(known, abs=1e-4)
 
@@ -67,8 +67,8 @@ def test_it_resumes_on_the_splits_that_it_had(stored, capsys):
     assert main([*command, f"--model_dir={run}", "--gin_params=STEPS=152"]) == 0
     assert "have changed" not in capsys.readouterr().err
     model = keras_advrobust.load(run, last=True)
-    answer = model.predict(stored / expected(stored, "image"))
-    assert_same_answer(answer, expected(stored, "further_prediction"), 1e-3)
+    prediction = model.predict(stored / expected(stored, "image"))
+    assert_same_prediction(prediction, expected(stored, "further_prediction"), 1e-3)
     assert len(model.trained_on) == len(before["trained_on"])
     metrics = model.evaluate(stored / "data", **expected(stored, "options"))
     assert metrics["images"] == expected(stored, "metrics")["images"]

@@ -11,6 +11,8 @@ from keras_advrobust.utils.terminal import log
 from tests.distributed.fake_gpus import install_gpus
 from tests.training.toy_task import ToyTask, checkpointed, run_toy
 
+SYNC_HINT = "set `synchronized_batch_norm=True`"
+
 
 @pytest.fixture
 def messages(caplog, monkeypatch):
@@ -23,12 +25,12 @@ def report(batch_size, frozen_statistics=False, **settings):
     norm = SplitBatchNormalization(frozen_statistics=frozen_statistics)
     layers = [keras.Input((2, 2, 3)), norm, keras.layers.Flatten(), keras.layers.Dense(2)]
     model = CleanTraining(keras.Sequential(layers))
-    execution = Execution(**settings).decided(model.network, batch_size)
+    execution = Execution(**settings).resolve(model.network, batch_size)
     execution.compile(model, keras.optimizers.SGD())
     execution.report(model, batch_size)
 
 
-def test_few_images_on_each_replica_make_the_run_of_one_device(two_replicas, tmp_path, messages):
+def test_small_replica_batches_synchronise_and_match_one_device(two_replicas, tmp_path, messages):
     def split_task():
         task = ToyTask(batch_norm=False)
         layers = [keras.Input((2, 2, 3)), SplitBatchNormalization(), *task.network.layers]
@@ -52,8 +54,13 @@ def test_few_images_on_each_replica_make_the_run_of_one_device(two_replicas, tmp
         (16, {"synchronized_batch_norm": True}, "from 16 images, synchronised", False),
         (64, {"batch_norm_images": 64}, "from 64 images, synchronised", False),
         (2, {"synchronized_batch_norm": False}, "from 1 image, but the recipe calls for 2", True),
-        (64, {"batch_norm_images": 64, "micro_batch_size": 4}, "set SYNC_BATCH_NORM=True", True),
-        (2, {"jit_compile": True}, "set SYNC_BATCH_NORM=True", True),
+        (
+            64,
+            {"batch_norm_images": 64, "micro_batch_size": 4},
+            SYNC_HINT,
+            True,
+        ),
+        (2, {"jit_compile": True}, SYNC_HINT, True),
         (2, {"frozen_statistics": True}, "takes 1 image a step.", False),
     ],
 )
@@ -73,7 +80,7 @@ def test_micro_batches_are_synchronised_where_xla_can(two_replicas, messages, mo
     assert "32 images, synchronised over the replicas, but the recipe calls for 64" in messages.text
 
 
-def test_the_card_and_unequal_micro_batches_are_named(messages, monkeypatch):
+def test_the_gpu_and_unequal_micro_batches_are_named(messages, monkeypatch):
     install_gpus(monkeypatch, 24)
     report(17, micro_batch_size=16, precision="bfloat16")
     assert messages.messages == [

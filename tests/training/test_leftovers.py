@@ -1,4 +1,4 @@
-"""A run in a bucket resumes whatever drafts a killed process left there."""
+"""A run in a bucket resumes whatever partial files a killed process left there."""
 
 import json
 import uuid
@@ -22,7 +22,7 @@ def run(monkeypatch):
         rmtree(path)
 
     monkeypatch.setattr(tf.io.gfile, "rmtree", remove_folder)
-    monkeypatch.setattr(run_lock, "_BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(run_lock, "_HEARTBEAT_SECONDS", 0.2)
     run = run_toy(f"ram://{uuid.uuid4()}/run")
     write_text(run.path / ".partial-k2x9", "a heartbeat")
     write_text(run.checkpoints / "ckpt-9_temp" / "part-00000", "half a checkpoint")

@@ -34,18 +34,18 @@ def history_of(run):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    return run_toy(tmp_path_factory.mktemp("whole"))
+def uninterrupted(tmp_path_factory):
+    return run_toy(tmp_path_factory.mktemp("uninterrupted"))
 
 
 @pytest.fixture
 def quick_lease(monkeypatch):
-    monkeypatch.setattr(run_lock, "_BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(run_lock, "_HEARTBEAT_SECONDS", 0.2)
 
 
 @pytest.mark.parametrize("place", ["local", "bucket"])
 def test_signals_save_the_step_and_the_run_ends_as_if_undisturbed(
-    whole, place, tmp_path, monkeypatch, quick_lease
+    uninterrupted, place, tmp_path, monkeypatch, quick_lease
 ):
     folder = tmp_path if place == "local" else "ram://runs/signals"
     for step, number in (3, signal.SIGTERM), (6, signal.SIGINT):
@@ -56,13 +56,13 @@ def test_signals_save_the_step_and_the_run_ends_as_if_undisturbed(
         assert caught.value.signal == number
         assert checkpointed(folder)["step/.ATTRIBUTES/VARIABLE_VALUE"] == step
     run = run_toy(folder)
-    np.testing.assert_equal(checkpointed(folder), checkpointed(whole.path))
-    assert history_of(run) == history_of(whole)
-    np.testing.assert_equal(*(each.load_model()[0].get_weights() for each in (run, whole)))
+    np.testing.assert_equal(checkpointed(folder), checkpointed(uninterrupted.path))
+    assert history_of(run) == history_of(uninterrupted)
+    np.testing.assert_equal(*(each.load_model()[0].get_weights() for each in (run, uninterrupted)))
     assert any(run.path.glob("train"))
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_readable(whole, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_last_checkpoint_readable(uninterrupted, tmp_path, monkeypatch):
     save, limits = TrainingState.save, resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def save_on_a_disk_that_fills(state, folder):
@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_readable(whole, tmp_path, monkey
             run_toy(tmp_path)
     assert checkpointed(tmp_path)["step/.ATTRIBUTES/VARIABLE_VALUE"] == 4
     run_toy(tmp_path)
-    np.testing.assert_equal(checkpointed(tmp_path), checkpointed(whole.path))
+    np.testing.assert_equal(checkpointed(tmp_path), checkpointed(uninterrupted.path))
     assert not list(tmp_path.glob("checkpoints/*_temp*"))
 
 
@@ -87,16 +87,16 @@ def test_a_full_disk_leaves_the_last_checkpoint_readable(whole, tmp_path, monkey
 def test_a_second_process_is_kept_out(place, tmp_path, quick_lease, monkeypatch):
     folder = any_path(tmp_path if place == "local" else "ram://runs/locked")
 
-    def sleep_until_a_beat(seconds):
-        """A busy machine can delay the holder's beat for longer than the quick lease lasts."""
-        assert seconds > run_lock._BEAT_SECONDS
+    def sleep_until_a_heartbeat(seconds):
+        """A busy machine can delay the holder's heartbeat for longer than the quick lease lasts."""
+        assert seconds > run_lock._HEARTBEAT_SECONDS
         before, deadline = (folder / ".lock").read_bytes(), time.monotonic() + 60
         while (folder / ".lock").read_bytes() == before:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
-    with run_lock.locked(folder):
-        monkeypatch.setattr(run_lock, "time", types.SimpleNamespace(sleep=sleep_until_a_beat))
+    with run_lock.lock_folder(folder):
+        monkeypatch.setattr(run_lock, "time", types.SimpleNamespace(sleep=sleep_until_a_heartbeat))
         with pytest.raises(UserError, match="Another process is training"):
             run_toy(folder)
     assert not (folder / "run.json").exists()
@@ -104,10 +104,10 @@ def test_a_second_process_is_kept_out(place, tmp_path, quick_lease, monkeypatch)
 
 def test_the_lease_of_a_killed_process_runs_out(quick_lease):
     folder = any_path("ram://runs/left")
-    with run_lock.locked(folder):
+    with run_lock.lock_folder(folder):
         left = (folder / ".lock").read_bytes()
     run_lock.write_text(folder / ".lock", left.decode())
-    with run_lock.locked(folder):
+    with run_lock.lock_folder(folder):
         assert (folder / ".lock").read_bytes() != left
 
 
@@ -137,14 +137,14 @@ def test_more_steps_for_a_run_that_stopped_early_make_a_further_stage_too(tmp_pa
     assert run(16) == [2, 4, 7]
 
 
-def test_a_run_does_not_resume_on_another_validation_set(whole):
+def test_a_run_does_not_resume_on_another_validation_set(uninterrupted):
     task = ToyTask()
     task.predictor.validated_on = set("abd")
     with pytest.raises(UserError, match="validated on other data"):
-        run_toy(whole.path, task=task)
+        run_toy(uninterrupted.path, task=task)
 
 
-def test_two_replicas_make_the_run_of_one_device(two_replicas, tmp_path):
+def test_two_replicas_match_one_device(two_replicas, tmp_path):
     run_toy(tmp_path / "one", task=ToyTask(batch_norm=False))
     for steps in 8, 8:  # the second only restores
         with two_replicas.scope():

@@ -56,7 +56,7 @@ def test_muon_steps_along_the_singular_vectors_of_the_momentum(shape):
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_fused_updates_equal_keras_s(name):
+def test_fused_updates_match_keras(name):
     ours = Optimization(name, 0.1, decoupled_weight_decay=0.01).build(64, 5, 0)
     rate = keras.optimizers.schedules.CosineDecay(0.1, 5)
     theirs = keras.optimizers.SGD(rate, 0.9, weight_decay=0.01)
@@ -69,7 +69,7 @@ def test_fused_updates_equal_keras_s(name):
     np.testing.assert_allclose(weights[0].numpy(), weights[1].numpy(), rtol=1e-5)
 
 
-def test_weight_average_ramps_and_swaps_exactly():
+def test_the_ema_ramps_its_decay_and_swaps_exactly():
     weights = [keras.Variable(np.zeros((2, 3), "float32")), keras.Variable(0.0, trainable=False)]
     average, expected = WeightAverage(weights, decay=0.5), 0.0
     for step, value in enumerate(np.random.rand(20).astype("float32")):

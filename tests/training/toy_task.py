@@ -55,8 +55,8 @@ class ToyTask:
         return samples.batch(size, drop_remainder=True)
 
     def validate(self):
-        chances = tf.nn.softmax(self.network(IMAGES)).numpy()
-        return {"score": float(chances[range(10), LABELS].mean())}
+        probabilities = tf.nn.softmax(self.network(IMAGES)).numpy()
+        return {"score": float(probabilities[range(10), LABELS].mean())}
 
     def write_summaries(self, batch):
         pass
