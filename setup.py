@@ -1,12 +1,16 @@
+import runpy
 from pathlib import Path
 
 from setuptools import find_namespace_packages, find_packages, setup
 
+ROOT = Path(__file__).parent
+DOCS = ["mkdocs<2", "mkdocs-material", "mkdocstrings[python]"]
+
 setup(
     name="keras-advrobust",
-    version="0.1.0",
+    version=runpy.run_path(str(ROOT / "keras_advrobust/__init__.py"))["__version__"],
     description="Train vision models that stay accurate under noise, blur, shift and attack.",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11,<3.14",  # TensorFlow 2.20 has no later wheel
     packages=[
@@ -22,7 +26,7 @@ setup(
         "gin-config",
         "huggingface_hub",
         "jinja2",
-        "keras>=3.13",
+        "keras>=3.13,<3.17",  # for utils/private_api.py; CI tests both ends
         "matplotlib",
         "msgspec",
         "noto-cjk-sans-jp-regular==0.0.1",  # a font; pinned, since the package is young
@@ -49,7 +53,8 @@ setup(
     extras_require={
         "gpu": ["tensorflow[and-cuda]~=2.20.0"],
         "keras-cv": ["keras-cv>=0.9", "keras<3.16"],
-        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "docs": DOCS,
+        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", *DOCS],
     },
     entry_points={"console_scripts": ["keras-advrobust = keras_advrobust.cli:main"]},
 )
