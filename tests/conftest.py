@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import locale
 import os
@@ -15,6 +16,7 @@ import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled  # noqa: E402
 
+from keras_advrobust.cli import evaluate, predict  # noqa: E402
 from tests.smooth import smooth_networks_and_attacks  # noqa: E402
 
 # A command in a process of its own must round as it does in this one.
@@ -25,7 +27,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
-# As in the commands' training steps. Tests that start a process still meet the graph optimizer.
+# Off, as in a training step, since it is slow. See `_commands_use_the_graph_optimizer`.
 tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 tf.debugging.disable_traceback_filtering()
 
@@ -47,6 +49,24 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _commands_use_the_graph_optimizer():
+    """`evaluate` and `predict` run with TensorFlow's graph optimizer on, as they do for users."""
+
+    @contextlib.contextmanager
+    def graph_optimizer():
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+        try:
+            yield
+        finally:
+            tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+
+    with pytest.MonkeyPatch.context() as patch:
+        for command in evaluate, predict:
+            patch.setattr(command, "run", graph_optimizer()(command.run))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
@@ -54,7 +74,10 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _same_default_encoding(at_start=locale.setlocale(locale.LC_CTYPE)):  # noqa: B008
-    """Native code may switch the process to ASCII, which would fail some later test."""
+    """SimpleITK leaves the process in the ASCII "C" locale after writing DICOM with a position.
+
+    Only tests write such files. Reading them, as the package does, leaves the locale alone.
+    """
     yield
     locale.setlocale(locale.LC_CTYPE, at_start)
 
