@@ -12,6 +12,7 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_advrobust.io.input_keys import Keys
+from keras_advrobust.io.problems import Problem
 from keras_advrobust.io.video import Frame
 from keras_advrobust.step import TrainingStep
 from keras_advrobust.utils.terminal import Progress
@@ -110,7 +111,7 @@ class Evaluator(Protocol):
         """The classes that are scored."""
 
     @property
-    def problems(self) -> Sequence[str]:
+    def problems(self) -> Sequence[Problem]:
         """What reading the data left out or assumed, and any leak from the model's own data."""
 
     def subset(self, indices: Sequence[int]) -> "Evaluator":

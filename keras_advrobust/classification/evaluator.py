@@ -28,8 +28,9 @@ from keras_advrobust.corruptions import corrupt
 from keras_advrobust.evaluation.batching import pixels_in
 from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, Metrics, Panel
 from keras_advrobust.io.folders import list_folder
-from keras_advrobust.io.input_keys import key_of_path
-from keras_advrobust.utils.prefetch import in_lists, map_ahead
+from keras_advrobust.io.input_keys import keys_of_path
+from keras_advrobust.io.problems import Problem
+from keras_advrobust.utils.prefetch import batched, parallel_map
 from keras_advrobust.utils.terminal import Progress
 
 
@@ -51,14 +52,14 @@ class ClassificationEvaluator:
     classifier: Classifier
     saliency: Callable[[np.ndarray, np.ndarray], tf.Tensor]
     slices: SliceSet
-    problems: Sequence[str] = ()
+    problems: Sequence[Problem] = ()
     # An attack holds its graphs, so cells and subsets share these.
     _attacks: dict[tuple, Attack] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def keys(self) -> list[str]:
-        key_of = functools.cache(key_of_path)
-        return [f"{key_of(sample.path)}:{sample.slice_number}" for sample in self.slices.samples]
+        keys_of = functools.cache(keys_of_path)
+        return [f"{keys_of(x.path).named}:{x.slice_number}" for x in self.slices.samples]
 
     @property
     def groups(self) -> list[str]:
@@ -69,8 +70,7 @@ class ClassificationEvaluator:
         return self.slices.class_names
 
     def subset(self, indices: Sequence[int]) -> "ClassificationEvaluator":
-        samples = [self.slices.samples[index] for index in indices]
-        return dataclasses.replace(self, slices=dataclasses.replace(self.slices, samples=samples))
+        return dataclasses.replace(self, slices=self.slices.subset(indices))
 
     def contents(self) -> Iterator[bytes]:
         slices = self.slices
@@ -124,7 +124,7 @@ class ClassificationEvaluator:
         nothing, notes = np.empty(0), attacks.get("autoattack", {}).get("notes")
         findings = check_gradient_masking(
             self.classifier,
-            *next(inference.chunks(self.slices.at_most(inference.CHUNK))),
+            *next(inference.chunks(self.slices.fixed_subset(inference.CHUNK))),
             epsilon=epsilon,
             autoattack=notes and AttackResult(nothing, nothing, nothing, notes),
             batch_size=self._batch_size,
@@ -136,7 +136,7 @@ class ClassificationEvaluator:
         if not cell.corruption:
             return inference.chunks(self.slices)
         images = corrupted_slices(self.slices, self.keys, cell, ahead=inference.CHUNK)
-        chunks = (in_lists(column, inference.CHUNK) for column in (images, self.slices.labels))
+        chunks = (batched(column, inference.CHUNK) for column in (images, self.slices.labels))
         return ((np.stack(x), np.stack(y)) for x, y in zip(*chunks, strict=True))
 
     @property
@@ -177,7 +177,7 @@ def corrupted_slices(
 
     pairs = zip(slices.samples, keys, strict=True)
     files = [list(group) for _, group in itertools.groupby(pairs, lambda pair: pair[0].path)]
-    loaded = map_ahead(load, files, ahead * len(files) // len(slices), _pixels_to_read)
+    loaded = parallel_map(load, files, ahead * len(files) // len(slices), _pixels_to_read)
     return itertools.chain.from_iterable(loaded)
 
 
@@ -199,7 +199,7 @@ class _ToEightBits(Preprocessing):
 
 def _own_pixels(samples: Sequence[Sample], preprocessing: Preprocessing) -> np.ndarray:
     """uint8 [samples, any height, any width, 3], for samples of one file."""
-    opened = open_input(samples[0].path, preprocessing, [])
+    opened = open_input(samples[0].path, preprocessing)
     by_number = dict(zip(opened.slice_numbers, opened.slices, strict=True))
     chosen = dataclasses.replace(opened, slices=[by_number[s.slice_number] for s in samples])
     eight_bits = _ToEightBits(**vars(preprocessing))

@@ -22,20 +22,20 @@ from keras_advrobust.classification.data import inputs
 from keras_advrobust.classification.data.datasets import load_evaluation_data
 from keras_advrobust.classification.data.inputs import INPUT_KINDS, is_volume
 from keras_advrobust.classification.data.loading import open_input
-from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_REFUSAL, Preprocessing
+from keras_advrobust.classification.data.preprocessing import SIXTEEN_BIT_ERROR, Preprocessing
 from keras_advrobust.classification.drawing import draw_panels, overlay, saliency
 from keras_advrobust.classification.evaluator import ClassificationEvaluator, eval_spec
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.evaluation.batching import pixels_in
 from keras_advrobust.interfaces import EvalData, EvalSpec, Metrics, Prediction, Signature
-from keras_advrobust.io.images import even_if_empty, read_each, why_refused
-from keras_advrobust.io.input_keys import validation_overlap
+from keras_advrobust.io.images import allow_empty_batch, explain_rejection, read_batch
+from keras_advrobust.io.input_keys import find_val_overlap
+from keras_advrobust.io.problems import report_problems
 from keras_advrobust.io.video import is_video
-from keras_advrobust.prediction.streams import answer_of, in_background, named_records, or_failure
+from keras_advrobust.prediction.streams import answer_of, named_records, or_failure
 from keras_advrobust.utils.files import any_path
-from keras_advrobust.utils.prefetch import map_ahead
-from keras_advrobust.utils.terminal import log, warn_of
+from keras_advrobust.utils.prefetch import batched, parallel_map, prefetch_batches
 
 _SLICES_DRAWN = 4
 
@@ -107,8 +107,9 @@ class SliceClassifier:
         return list(named_records(path, predictions))
 
     def find_inputs(self, path: Path) -> list[Path]:
-        with warn_of() as problems:
-            return inputs.find_inputs(path, problems)
+        paths, problems = inputs.find_inputs(path)
+        report_problems(problems)
+        return paths
 
     def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
         for batch in file_batches(paths, self.preprocessing, self._batch_size):
@@ -150,11 +151,10 @@ class SliceClassifier:
             trained_on=data.trained_on,
             validated_on=data.validated_on,
         )
-        problems += validation_overlap(
+        problems += find_val_overlap(
             [keys for keys, _ in slices.inputs], data.validated_on, data.path
         )
-        for problem in problems:
-            log.warning(problem)
+        report_problems(problems)
         return ClassificationEvaluator(self.classifier, self._saliency, slices, problems)
 
     def signatures(self) -> Mapping[str, Signature]:
@@ -192,8 +192,8 @@ def classifier_signatures(
         return {"probabilities": tf.nn.softmax(logits), "class_name": names, "logits": logits}
 
     def from_bytes(encoded: tf.Tensor) -> dict[str, tf.Tensor]:
-        explain = functools.partial(why_refused, sixteen_bit_refusal=SIXTEEN_BIT_REFUSAL)
-        images, errors = read_each(encoded, preprocessing.from_bytes, explain)
+        explain = functools.partial(explain_rejection, sixteen_bit_error=SIXTEEN_BIT_ERROR)
+        images, errors = read_batch(encoded, preprocessing.from_bytes, explain)
         answers, is_read = classify(images), errors == ""
         # Not NaN, which a strict JSON parser would refuse along with the good rows.
         return {
@@ -207,13 +207,13 @@ def classifier_signatures(
         def serve(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
             return classify(tf.map_fn(prepare, inputs, fn_output_signature=image))
 
-        return Signature(even_if_empty(serve, spec), spec, compared)
+        return Signature(allow_empty_batch(serve, spec), spec, compared)
 
     encoded = tf.TensorSpec([None], tf.string, "image_bytes")
     pixels = tf.TensorSpec([None] * 4, tf.uint8, "pixels")
     hounsfield = tf.TensorSpec([None] * 3, tf.float32, "hounsfield")
     return {
-        "serving_default": Signature(even_if_empty(from_bytes, encoded), encoded, compared),
+        "serving_default": Signature(allow_empty_batch(from_bytes, encoded), encoded, compared),
         "pixels": classifying(preprocessing.from_pixels, pixels),
         "hounsfield": classifying(preprocessing.from_hounsfield, hounsfield),
     }
@@ -230,7 +230,7 @@ def file_batches(
     paths: Sequence[Path], preprocessing: Preprocessing, slices: int
 ) -> Iterator[list[Loaded | Prediction]]:
     """Whole inputs in order, enough to make `slices`. A bad file comes as its failed prediction."""
-    return in_background(_pack(_load_all(paths, preprocessing), slices))
+    return prefetch_batches(batched(_load_all(paths, preprocessing), slices, length=_slice_count))
 
 
 def _load_all(paths: Sequence[Path], preprocessing: Preprocessing) -> Iterator[Loaded | Prediction]:
@@ -240,25 +240,17 @@ def _load_all(paths: Sequence[Path], preprocessing: Preprocessing) -> Iterator[L
         if are_volumes:  # one on each thread would take gigabytes
             yield from map(load, group)
         else:
-            yield from map_ahead(load, group, ahead=1, pixels=pixels_in)
+            yield from parallel_map(load, group, ahead=1, pixels=pixels_in)
 
 
 def _load(preprocessing: Preprocessing, path: Path) -> Loaded:
     if is_video(path):
         raise UserError(f"{path} is a video. A CT classifier takes {INPUT_KINDS}.")
-    with warn_of() as problems:
-        opened = open_input(path, preprocessing, problems)
+    opened = open_input(path, preprocessing)
+    report_problems(opened.problems)
     numbers = opened.slice_numbers if is_volume(path) else None
     return Loaded(path, opened.images(preprocessing), numbers)
 
 
-def _pack(items: Iterator[Loaded | Prediction], slices: int) -> Iterator[list[Loaded | Prediction]]:
-    batch, count = [], 0
-    for item in items:
-        batch.append(item)
-        count += len(item.images) if isinstance(item, Loaded) else 0
-        if count >= slices:
-            yield batch
-            batch, count = [], 0
-    if batch:
-        yield batch
+def _slice_count(item: Loaded | Prediction) -> int:
+    return len(item.images) if isinstance(item, Loaded) else 0

@@ -1,4 +1,4 @@
-"""CT classification, as the training loop sees it."""
+"""The CT classification task: its data, network, training stages and validation."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -24,31 +24,38 @@ from keras_advrobust.classification.models.visformer import Visformer
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import InputContext, Metrics, TrainingInputs, TrainingStage
+from keras_advrobust.io.problems import report_problems
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.utils.files import any_path
 from keras_advrobust.utils.terminal import log
 from keras_advrobust.utils.validation import require_count, require_data
 
-_PICTURES = 4
+_SUMMARY_IMAGES = 4
 
 
 class ClassificationTask:
-    """Builds a classifier for a CT data set, and feeds, validates and illustrates its training.
+    """Builds a classifier for a CT data set, and provides its batches, validation and summaries.
 
-    The best model has the highest mean of clean and PGD-10 balanced accuracy on validation.
-    A run of clean training alone goes by the clean accuracy.
+    The best model has the highest mean of clean and PGD-10 balanced accuracy on validation. A run
+    with only clean training uses the clean balanced accuracy.
 
     Args:
-        data: Whatever `load_training_data` reads, as are `val_data`, `images`, `merge_classes`
-            and `rename_classes`.
+        data: A folder of class folders, a CSV index or MosMed's folder.
+        preprocessing: How files become network input. None uses the defaults.
+        val_data: A validation set to use instead of the val split.
+        images: The folder from which a CSV index's paths start.
+        merge_classes: Groups of labels that each become one class, as [("CT-3", "CT-4")].
+        rename_classes: New names for labels, as {"1": "COVID"}. Applied before merging.
         network_class: `DeiT` or `Visformer`.
         backbone_weights: A timm name or folder. None trains from scratch.
-        init_from: A run folder whose network is used in place of those two.
-        epsilon: The budget of every stage and of validation, in 8-bit levels.
-        augmentation: Of the last stage's training slices.
-        helper_from: A run folder whose network is HAT's helper, in place of the clean stage's.
-        flip: Mirror training slices at random, across and down.
-        validation_slices: Validation takes a fixed part of this size from a larger set.
+        init_from: A run folder whose network is used instead of the previous two settings.
+        epsilon: The L∞ bound of every attack in training and validation, in units of 1/255.
+        curriculum: The training stages and their methods. None uses the defaults.
+        augmentation: Applied to the training slices in the last stage.
+        helper_from: A run folder whose network is HAT's helper, instead of the clean stage's.
+        flip: Whether to mirror training slices at random, horizontally and vertically.
+        validation_slices: A larger validation set is cut to a fixed random subset of this size.
+        seed: Seeds the random values of the training methods.
     """
 
     score_path: Sequence[str] = ("mean_balanced_accuracy",)
@@ -77,7 +84,7 @@ class ClassificationTask:
         require_count("ClassificationTask.validation_slices", validation_slices)
         preprocessing = preprocessing or Preprocessing()
         size = preprocessing.size
-        source = _load(init_from, size) if init_from else None
+        source = _load_classifier(init_from, size) if init_from else None
         loaded = load_training_data(
             require_data(data),
             preprocessing,
@@ -87,8 +94,7 @@ class ClassificationTask:
             rename_classes=rename_classes,
             known=_splits_of(RunFolder(init_from), source) if init_from and source else None,
         )
-        for problem in loaded.problems:
-            log.warning(problem)
+        report_problems(loaded.problems)
         self.flip, self.augmentation = flip, augmentation
         self._validation_slices = validation_slices
         names = loaded.class_names
@@ -98,10 +104,10 @@ class ClassificationTask:
             network = network_class.from_timm(backbone_weights, len(names), size)
         else:
             network = network_class(len(names), size)
-        helper = _load(helper_from, size) if helper_from else None
+        helper = _load_classifier(helper_from, size) if helper_from else None
         if helper and list(helper.class_names) != list(names):
             raise UserError(f"The helper in {helper_from} has other classes than the data.")
-        self._inherited = {key for x in (source, helper) if x for key in x.trained_on}
+        self._inherited_keys = {key for x in (source, helper) if x for key in x.trained_on}
         self.predictor = SliceClassifier(
             network, names, loaded.preprocessing, epsilon, rename_classes
         )
@@ -111,7 +117,7 @@ class ClassificationTask:
         self._make_stages = lambda count: curriculum.stages(
             network, epsilon, seed, count, helper.network if helper else None
         )
-        self._use(loaded)
+        self._set_data(loaded)
 
     def choices(self) -> dict[str, Any]:
         return {"test_inputs": sorted(self._data.test.input_keys())}
@@ -120,12 +126,10 @@ class ClassificationTask:
         self, choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
     ) -> None:
         data = self._data.split_again(_known_splits(choices, trained_on, validated_on))
-        if (data.train.samples, data.val.samples) != (
-            self._data.train.samples,
-            self._data.val.samples,
-        ):
+        old = self._data
+        if (data.train.samples, data.val.samples) != (old.train.samples, old.val.samples):
             log.info("The run keeps the splits that it had.")
-            self._use(data)
+            self._set_data(data)
 
     def inputs(self) -> TrainingInputs:
         train, val = (
@@ -152,7 +156,7 @@ class ClassificationTask:
         try:
             yield
         except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
-            # Every file was read at the start, so one has changed since.
+            # A file has changed since the start. Reading it again raises an error that names it.
             samples = [*self.training_set.samples, *self.validation_set.samples]
             for path in {sample.path for sample in samples if sample.store_key is None}:
                 load_input(path, self.predictor.preprocessing)
@@ -169,9 +173,9 @@ class ClassificationTask:
         if collapse["suspicious"]:
             name = slices.class_names[int(np.bincount(logits.argmax(1)).argmax())]
             log.warning(
-                f"The model has collapsed: it answers {name} for {collapse['value']:.0%} of the "
+                f"The model has collapsed: it predicts {name} for {collapse['value']:.0%} of the "
                 "validation slices. If that lasts, raise Curriculum.clean_share or fast_share, "
-                "or lower EPSILON or LEARNING_RATE."
+                "or lower `epsilon` or `learning_rate`."
             )
         return {
             "images": len(slices),
@@ -183,17 +187,17 @@ class ClassificationTask:
         }
 
     def write_summaries(self, batch: object) -> None:
-        images, _ = next(inference.chunks(self.validation_set.at_most(_PICTURES)))
+        images, _ = next(inference.chunks(self.validation_set.fixed_subset(_SUMMARY_IMAGES)))
         tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
 
-    def _use(self, data: TrainingData) -> None:
+    def _set_data(self, data: TrainingData) -> None:
         log.info(
             f"{len(data.train)} training slices, {len(data.val)} for validation and "
             f"{len(data.test)} kept for testing. Classes: {', '.join(data.class_names)}."
         )
         self._data, self.training_set, self.training_size = data, data.train, len(data.train)
-        self.validation_set = data.val.at_most(self._validation_slices)
-        self.predictor.trained_on = data.train.input_keys() | self._inherited
+        self.validation_set = data.val.fixed_subset(self._validation_slices)
+        self.predictor.trained_on = data.train.input_keys() | self._inherited_keys
         self.predictor.validated_on = data.val.input_keys()
         self.stages: Sequence[TrainingStage] = self._make_stages(self.training_size)
 
@@ -211,10 +215,10 @@ def _splits_of(run: RunFolder, model: SliceClassifier) -> KnownSplits:
     return _known_splits(choices, model.trained_on, model.validated_on)
 
 
-def _load(folder: str | Path, size: tuple[int, int]) -> SliceClassifier:
+def _load_classifier(folder: str | Path, size: tuple[int, int]) -> SliceClassifier:
     source = SliceClassifier.from_metadata(*RunFolder(folder).load_model(task="classification"))
     if source.network.image_size != size:
-        raise UserError(f"The model in {folder} needs IMAGE_SIZE = {source.network.image_size}.")
+        raise UserError(f"The model in {folder} needs `image_size` = {source.network.image_size}.")
     return source
 
 

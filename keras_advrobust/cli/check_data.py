@@ -1,6 +1,7 @@
 """Reads every label and image of a data set, and prints what training would use."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,13 +10,11 @@ from typing import Any
 from absl import flags
 
 from keras_advrobust.cli import common_flags
+from keras_advrobust.cli.messages import translate
 from keras_advrobust.cli.tables import print_table
-from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.io.output_folder import (
-    JPEG_QUALITY,
-    OutputFolder,
-    is_encoded_as_our_pictures,
-)
+from keras_advrobust.errors import UserError
+from keras_advrobust.io.output_folder import JPEG_QUALITY, OutputFolder, has_our_jpeg_encoding
+from keras_advrobust.io.problems import Problem
 from keras_advrobust.utils.files import write_json
 from keras_advrobust.utils.terminal import log
 from keras_advrobust.utils.validation import height_and_width
@@ -46,38 +45,47 @@ def run(values: flags.FlagValues) -> None:
     if values.output:
         common_flags.require_output_folder(values)
     with (
-        _output(values).claim([_SUMMARY], [_SAMPLES]) if values.output else contextlib.nullcontext()
+        _output_folder(values).claim([_SUMMARY], [_SAMPLES])
+        if values.output
+        else contextlib.nullcontext()
     ):
         task = values.task or ("detection" if layouts.has_labels(values.data) else "classification")
         if task == "detection":
             _check_detection(values)
         else:
-            _check_classification(values, layouts.LABEL_FORMATS)
+            _check_classification(values)
 
 
-def _output(values: flags.FlagValues) -> OutputFolder:
+def _output_folder(values: flags.FlagValues) -> OutputFolder:
     def is_summary(path: Path) -> bool:
         return {"images", "classes", "splits", "problems"} <= set(json.loads(path.read_bytes()))
 
     def is_sample(path: Path) -> bool:
-        return is_encoded_as_our_pictures(path) and is_summary(values.output / _SUMMARY)
+        return has_our_jpeg_encoding(path) and is_summary(values.output / _SUMMARY)
 
     return OutputFolder(values.output, {_SUMMARY: is_summary, _SAMPLES: is_sample})
 
 
 def _check_detection(values: flags.FlagValues) -> None:
     from keras_advrobust.cli import config
+    from keras_advrobust.detection.data.anchor_fit import unfit_boxes
     from keras_advrobust.detection.data.formats import tfrecord
-    from keras_advrobust.detection.data.inspection import Inspection
+    from keras_advrobust.detection.data.inspection import inspect_dataset
 
     config.parse(values.gin_file or [_DEFAULT_CONFIG], values.gin_params)
     network = config.detector_class("The data has boxes")(1)
     if values.tfrecords:
         tfrecord.require_no_records(values.tfrecords)
-    inspection = Inspection.of(values.data, values.split, values.images)
+    inspection = inspect_dataset(values.data, values.split, values.images)
     first_split = next(iter(inspection.splits.values()))  # the training split, if there is one
-    inspection.check_anchors(*_anchors(network, first_split))
-    _show(values, inspection.summary(), inspection.samples())
+    anchors, size = _training_anchors(network, first_split)
+    for dataset in inspection.splits.values():
+        inspection.problems += unfit_boxes(dataset, anchors, size)
+    problems = _translate(inspection.problems, values)
+    # Users' scripts read the hint under the key "cure".
+    details = [{"cure" if k == "hint" else k: v for k, v in vars(x).items()} for x in problems]
+    summary = inspection.summary() | {"problems": list(map(str, problems)), "details": details}
+    _print_and_write(values, summary, inspection.samples())
     if fatal := [problem for problem in inspection.problems if problem.is_fatal]:
         raise UserError(str(fatal[0]))
     if values.tfrecords:
@@ -85,8 +93,8 @@ def _check_detection(values: flags.FlagValues) -> None:
         log.info(f"Wrote {len(shards)} shards. Train on them with --data={values.tfrecords}.")
 
 
-def _anchors(network: Any, training_set: Any) -> tuple[Any, tuple[int, int]]:
-    """Those that training would use, and the size that they are for."""
+def _training_anchors(network: Any, training_set: Any) -> tuple[Any, tuple[int, int]]:
+    """The anchors that training would use, and the image size that they are for."""
     from keras_advrobust.cli import config
     from keras_advrobust.detection.data import anchor_fit
 
@@ -99,47 +107,53 @@ def _anchors(network: Any, training_set: Any) -> tuple[Any, tuple[int, int]]:
     return network.anchors(size), size
 
 
-def _check_classification(values: flags.FlagValues, label_formats: str) -> None:
-    from keras_advrobust.classification.data import datasets
-    from keras_advrobust.classification.data.inspection import draw_samples
-    from keras_advrobust.classification.data.preprocessing import Preprocessing
+def _check_classification(values: flags.FlagValues) -> None:
+    from keras_advrobust.classification.data.inspection import inspect_dataset
+    from keras_advrobust.detection.data.layouts import FORMAT_NAMES
 
     for name in "tfrecords", "gin_file", "gin_params":
         if values[name].value:
             raise UserError(f"--{name} applies only to detection, and {values.data} has no boxes.")
-    unread = _unread_boxes(values.data, label_formats) if values.task is None else []
+    unread = _find_unread_boxes(values.data) if values.task is None else []
     try:
-        summary = datasets.summary(values.data, split=values.split, images=values.images)
+        inspection = inspect_dataset(values.data, values.split, values.images)
     except UserError as error:
-        raise UserError(" ".join([str(error), *unread])) from error
+        raise UserError(" ".join(map(str, [error, *unread]))) from error
+    summary = inspection.summary()
     if values.task is None and len(summary["classes"]) < 2:
         hint = unread[0] if unread else "For a CT set of one class, add --task=classification."
         raise UserError(
-            f"{values.data} has neither box labels ({label_formats}) nor two classes of images. "
+            f"{values.data} has neither box labels ({FORMAT_NAMES}) nor two classes of images. "
             f"{hint}"
         )
-    summary["problems"] = [*summary["problems"], *unread]
-    _show(values, summary, draw_samples(values.data, Preprocessing(), values.images))
+    summary["problems"] = list(map(str, _translate(inspection.problems + unread, values)))
+    _print_and_write(values, summary, inspection.samples())
     if count := summary["unreadable"]:
         raise UserError(
             f"{count} of the inputs cannot be read. Mend or remove them before training."
         )
 
 
-def _unread_boxes(data: Any, label_formats: str) -> list[str]:
-    """A detection set in a format that is not read would pass for folders of CT classes."""
-    from keras_advrobust.detection.data.label_files import box_files
+def _find_unread_boxes(data: Any) -> list[Problem]:
+    """A detection set in an unsupported format could be mistaken for folders of CT classes."""
+    from keras_advrobust.detection.data.label_files import find_box_files
+    from keras_advrobust.detection.data.layouts import FORMAT_NAMES
 
-    is_folder = isinstance(data, Path) and data.is_dir()
-    files = list(box_files(data)) if is_folder else []
-    text = (
-        f"{len(files)} files seem to hold boxes, but are not read: {first_few(files)}. For "
-        f"detection, export them as {label_formats}; for CT, add --task=classification."
-    )
-    return [text] if files else []
+    files = list(map(str, find_box_files(data))) if isinstance(data, Path) else []
+    text = f"{len(files)} files seem to hold boxes, but are not read"
+    hint = f"For detection, export them as {FORMAT_NAMES}; for CT, add --task=classification."
+    return [Problem(text, files, hint)] if files else []
 
 
-def _show(
+def _translate(problems: Iterable[Problem], values: flags.FlagValues) -> list[Problem]:
+    """The problems with flags and gin macros in place of Python arguments."""
+    return [
+        dataclasses.replace(x, text=translate(x.text, values), hint=translate(x.hint, values))
+        for x in problems
+    ]
+
+
+def _print_and_write(
     values: flags.FlagValues, summary: dict[str, Any], samples: Iterable[tuple[str, Any]]
 ) -> None:
     if values.json:
@@ -157,7 +171,7 @@ def _show(
         print_table(["Class", *parts], rows)
         print(*summary["problems"] or ["No problems found."], sep="\n")
     if values.output:
-        output = _output(values)
+        output = _output_folder(values)
         output.remove(_SAMPLES, _SUMMARY)
         with output.writing(_SUMMARY) as draft:
             write_json(draft, summary)

@@ -32,7 +32,8 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation.batching import images_per_batch
 from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, Metrics, Panel
 from keras_advrobust.io.images import decode_image
-from keras_advrobust.utils.prefetch import in_lists, map_ahead
+from keras_advrobust.io.problems import Problem
+from keras_advrobust.utils.prefetch import batched, parallel_map
 from keras_advrobust.utils.terminal import Progress
 
 _BATCH = 4  # the most on a replica
@@ -66,7 +67,7 @@ class Scorer:
     def detect_all(self, dataset: DetectionSet, cell: Condition) -> Iterator[dict[str, np.ndarray]]:
         """Each image's raw detections in order, whatever their scores."""
         pending = (self._run_network(batch) for batch in self.batches(dataset, cell))
-        for found in map_ahead(lambda arguments: self._finish(*arguments), pending, ahead=1):
+        for found in parallel_map(lambda arguments: self._finish(*arguments), pending, ahead=1):
             yield from unbatch(found)
 
     def detect(self, batch: Prepared) -> Detections:
@@ -77,14 +78,14 @@ class Scorer:
         size = batch_size(self.inference.image_size, is_attacked=bool(cell.attack))
         size *= tf.distribute.get_strategy().num_replicas_in_sync
         items = zip(dataset.images, dataset.source.read().as_numpy_iterator(), strict=True)
-        loaded = map_ahead(
+        loaded = parallel_map(
             lambda item: self._load(item[0], item[1][1], cell),
             items,
             2 * size,
             pixels=lambda item: math.prod(item[0].size),
         )
-        with dataset.naming_unreadable_images():
-            for images in in_lists(loaded, size):
+        with dataset.explain_read_errors():
+            for images in batched(loaded, size):
                 with tf.device("CPU"):
                     batch, *rest = tf.nest.map_structure(lambda *rows: tf.stack(rows), *images)
                 if cell.attack:
@@ -147,8 +148,8 @@ class DetectionEvaluator:
         return self.scorer.inference.max_detections
 
     @property
-    def problems(self) -> list[str]:
-        return [str(problem) for problem in self.dataset.problems]
+    def problems(self) -> Sequence[Problem]:
+        return self.dataset.problems
 
     def subset(self, indices: Sequence[int]) -> "DetectionEvaluator":
         return dataclasses.replace(self, dataset=self.dataset.subset(indices, self.dataset.origin))
@@ -157,7 +158,7 @@ class DetectionEvaluator:
         yield json.dumps([self.dataset.classes, self._limit]).encode()
         for image in self.dataset.images:
             yield from (x.tobytes() for x in (image.boxes, image.classes, image.crowd, image.areas))
-        with self.dataset.naming_unreadable_images():
+        with self.dataset.explain_read_errors():
             yield from (encoded for _, encoded in self.dataset.source.read().as_numpy_iterator())
 
     def score(self, cell: Condition, progress: Progress) -> EvalResult:

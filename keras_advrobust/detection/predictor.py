@@ -34,25 +34,26 @@ from keras_advrobust.detection.inference import (
 )
 from keras_advrobust.detection.metrics import CocoScores
 from keras_advrobust.detection.models.network import DetectionNetwork
-from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate
 from keras_advrobust.evaluation.batching import pixels_in
 from keras_advrobust.interfaces import Condition, EvalData, EvalSpec, Metrics, Prediction, Signature
-from keras_advrobust.io.damage import require_complete
-from keras_advrobust.io.folders import visible_files
+from keras_advrobust.io.damage import require_complete_jpeg
+from keras_advrobust.io.folders import list_input_files
 from keras_advrobust.io.images import (
     FORMATS,
+    allow_empty_batch,
     decode_image,
-    even_if_empty,
+    explain_rejection,
     is_image_name,
-    read_each,
+    read_batch,
     read_image,
-    why_refused,
 )
-from keras_advrobust.io.input_keys import validation_overlap
+from keras_advrobust.io.input_keys import find_val_overlap
+from keras_advrobust.io.problems import report_problems
 from keras_advrobust.io.video import Frame, is_video, read_frames
-from keras_advrobust.prediction.streams import answer_of, in_background, named_records, or_failure
-from keras_advrobust.utils.prefetch import in_lists, map_ahead
+from keras_advrobust.prediction.streams import answer_of, named_records, or_failure
+from keras_advrobust.utils.prefetch import batched, parallel_map, prefetch_batches
 from keras_advrobust.utils.runtime import without_tf32
 from keras_advrobust.utils.terminal import log, track
 from keras_advrobust.utils.validation import require_count
@@ -179,8 +180,8 @@ class Detector:
 
     def make_evaluator(self, data: EvalData) -> DetectionEvaluator:
         whole = open_for_evaluation(data.path, data.split, data.images, data.trained_on)
-        overlap = validation_overlap([x.keys for x in whole.images], data.validated_on, data.path)
-        whole = whole.with_remarks(overlap)
+        overlap = find_val_overlap([x.keys for x in whole.images], data.validated_on, data.path)
+        whole = whole.with_warnings(overlap)
         dataset, channels = shared_classes(whole, self.classes)
         scorer = Scorer(self._scoring_inference(dataset).restricted_to(channels))
         return DetectionEvaluator(scorer, dataset, self.score_threshold)
@@ -223,8 +224,8 @@ def detector_signatures(
         }
 
     def from_bytes(encoded: tf.Tensor) -> dict[str, tf.Tensor]:
-        batch, errors = read_each(
-            encoded, lambda item: inference.prepare(decode_image(item)), why_refused
+        batch, errors = read_batch(
+            encoded, lambda item: inference.prepare(decode_image(item)), explain_rejection
         )
         return detect(batch, errors == "") | {"error": errors}
 
@@ -236,9 +237,11 @@ def detector_signatures(
     pixels = tf.TensorSpec([None, None, None, 3], tf.uint8, "pixels")
     compared = ["detection_scores"]  # boxes whose scores all but tie may change places
     return {
-        "serving_default": Signature(even_if_empty(from_bytes, encoded), encoded, compared),
-        "pixels": Signature(even_if_empty(from_pixels, pixels), pixels, compared),
-        "raw": Signature(even_if_empty(network, canvases), canvases, ["class_logits", "box_codes"]),
+        "serving_default": Signature(allow_empty_batch(from_bytes, encoded), encoded, compared),
+        "pixels": Signature(allow_empty_batch(from_pixels, pixels), pixels, compared),
+        "raw": Signature(
+            allow_empty_batch(network, canvases), canvases, ["class_logits", "box_codes"]
+        ),
     }
 
 
@@ -249,21 +252,14 @@ def find_inputs(path: Path) -> list[Path]:
     """A file itself, or the images and videos at any depth in a folder, without hidden ones."""
     if not path.is_dir():
         return [path]
-    inputs, others = [], []
-    for place, names in visible_files(path):
-        for file in (place / name for name in names):
-            if is_image_name(file.name) or is_video(file):
-                inputs.append(file)
-            elif file.suffix.lower() not in _LABEL_SUFFIXES:
-                others.append(file)
-    if not inputs:
-        raise UserError(f"{path} holds no video and no {FORMATS} image. Check the path.")
-    if others:
-        log.warning(
-            f"{len(others)} files are left out, as neither a video nor a {FORMATS} image: "
-            f"{first_few(sorted(others))}."
-        )
-    return sorted(inputs, key=lambda file: file.parts)
+    inputs, problems = list_input_files(
+        path,
+        lambda file: is_image_name(file.name) or is_video(file),
+        f"videos or {FORMATS} images",
+        _LABEL_SUFFIXES,
+    )
+    report_problems(problems)
+    return inputs
 
 
 @dataclasses.dataclass
@@ -299,7 +295,8 @@ class FileDetection:
         self, paths: Sequence[Path], classes: dict[int, str], score_threshold: float
     ) -> Iterator[Prediction]:
         limit, has_warned = self.inference.max_detections, False
-        for batch in in_background(in_lists(self._load_all(paths), self._batch_size, _pixels_held)):
+        batches = batched(self._load_all(paths), self._batch_size, _pixels_held)
+        for batch in prefetch_batches(batches):
             readable = [item.prepared for item in batch if isinstance(item, _Loaded)]
             found = self._in_prepared(readable, classes, score_threshold)
             for item in batch:
@@ -328,11 +325,11 @@ class FileDetection:
                 yield from itertools.chain.from_iterable(map(self._load_video, group))
             else:
                 load = functools.partial(or_failure, self._load_image)
-                yield from map_ahead(load, group, self._batch_size, pixels_in)
+                yield from parallel_map(load, group, self._batch_size, pixels_in)
 
     def _load_image(self, path: Path) -> _Loaded:
         pixels = read_image(path)
-        require_complete(path, path.read_bytes())
+        require_complete_jpeg(path, path.read_bytes())
         return _Loaded(path, pixels.numpy(), self._prepare(pixels), None)
 
     def _load_video(self, path: Path) -> Iterator[_Loaded | Prediction]:

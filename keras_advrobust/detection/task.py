@@ -1,4 +1,4 @@
-"""Detection, as the training loop sees it."""
+"""The detection task: its data, network, training stages and validation."""
 
 import contextlib
 import dataclasses
@@ -32,7 +32,7 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import InputContext, Metrics, TrainingInputs, TrainingStage
 from keras_advrobust.io import images as image_files
 from keras_advrobust.io.input_keys import Keys
-from keras_advrobust.io.problems import unreadable_names
+from keras_advrobust.io.problems import report_problems, unreadable_names
 from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.split_batch_norm import with_all_branches
 from keras_advrobust.run_folder import RunFolder
@@ -41,33 +41,37 @@ from keras_advrobust.utils.terminal import log
 from keras_advrobust.utils.validation import height_and_width, require_count, require_data
 
 SMALL_SET = 10_000  # images
-_PICTURES = 4
+_SUMMARY_IMAGES = 4
 
 
 class DetectionTask:
-    """Builds a detector for a data set, and feeds, validates and illustrates its training.
+    """Builds a detector for a data set, and provides its batches, validation and summaries.
 
     Args:
-        data: Whatever `open_for_training` reads, as are `val_data` and `images`.
-        image_size: A side, or (height, width).
-        make_network: Called with the class count.
-        make_model: Called with the network; returns the `DetAdvProp` that trains it.
-        augmentation: None takes the paper's.
+        data: A label file, a folder or an archive, or TFRecords in a bucket or by a pattern.
+        image_size: The network's input size, as a side or (height, width).
+        val_data: A validation set to use instead of the val split or a held-out part.
+        images: The image folder, if the images are not near the labels.
+        make_network: Builds the network from the number of classes.
+        make_model: Wraps the network in the `DetAdvProp` that trains it.
+        augmentation: None uses the paper's.
         backbone_weights: A timm name or folder. None trains from scratch.
-        init_from: A run folder or one of Google's checkpoints, used in place of those weights.
+        init_from: A run folder or a Google checkpoint to start from, instead of those weights.
         checkpoint_normalization: "advprop" or "imagenet", if `init_from` is such a checkpoint.
-        freeze_backbone_statistics: None does so when fine-tuning on under 10,000 images, where
-            refitted statistics make a detector fail on noisy or bright images.
-        max_detections: Per image. None follows the data.
-        classes: The names of the classes to train on. None takes them all.
-        drop_empty_images: Train and validate only on images that have one of those classes.
-        fit_canvas: If `image_size` is a side, shape a canvas of that area to suit the images.
-        fit_anchors: Choose the anchors from the boxes, unless the network has others than its
-            usual ones. With `init_from`, take that model's.
-        anchors_per_box: See `assign_targets`.
-        identity_start: See `DetectionNetwork.start_near_identity`. Not with `init_from`.
-        head_share: With `backbone_weights`, this share of the steps comes first, and trains
-            only the pyramid and the heads, with no attack.
+        freeze_backbone_statistics: Whether to freeze the backbone's BatchNorm statistics. None does
+            so when fine-tuning on under 10,000 images, where refitted statistics make a detector
+            fail on noisy or bright images.
+        max_detections: The limit per image. None chooses it from the data.
+        classes: The names of the classes to train on. None uses all.
+        drop_empty_images: Whether to train and validate only on images that have a box.
+        fit_canvas: If `image_size` is a side, whether to reshape that area to suit the images.
+        fit_anchors: Whether to choose the anchors from the boxes, unless the network's differ from
+            its defaults. With `init_from`, that model's anchors are used.
+        anchors_per_box: How many of its best anchors each box is matched to, whatever their IoU.
+        identity_start: Whether to call `DetectionNetwork.start_near_identity`. Ignored with
+            `init_from`.
+        head_share: With `backbone_weights`, the fraction of the steps that first trains only the
+            pyramid and the heads, with no attack.
     """
 
     score_path: Sequence[str] = ("clean", "AP")
@@ -115,7 +119,7 @@ class DetectionTask:
         if fit_canvas:
             size = anchor_fit.fit_canvas(self.training_set, image_size)
 
-        trained_on = {image.fingerprint for image in self.training_set.images}
+        trained_on = {image.content_key for image in self.training_set.images}
         run = RunFolder(init_from) if init_from else None
         if run is not None:
             if run.is_run():
@@ -136,7 +140,7 @@ class DetectionTask:
                 network.start_near_identity()
             if fit_anchors:
                 anchor_fit.fit_anchors(network, self.training_set, size)
-        anchor_fit.warn_of_unfit_boxes(self.training_set, network.anchors(size), size)
+        report_problems(anchor_fit.unfit_boxes(self.training_set, network.anchors(size), size))
 
         is_pretrained = bool(init_from or backbone_weights)
         if freeze_backbone_statistics is None:
@@ -165,7 +169,7 @@ class DetectionTask:
             size,
             max_detections=detection_limit(*sets) if max_detections is None else max_detections,
             trained_on=trained_on,
-            validated_on={image.fingerprint for image in self.validation_set.images},
+            validated_on={image.content_key for image in self.validation_set.images},
             loss="quality" if isinstance(self.model.detection_loss, QualityLoss) else "focal",
             anchors_per_box=anchors_per_box,
         )
@@ -178,7 +182,7 @@ class DetectionTask:
     def restore(
         self, choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
     ) -> None:
-        # When images come or go, the held-out part can take in one that the run trained on.
+        # If images were added or removed, the held-out part may include one that was trained on.
         validation = self.validation_set
         kept = [
             index
@@ -186,7 +190,7 @@ class DetectionTask:
             if image.keys.is_in(validated_on) or not image.keys.is_in(trained_on)
         ]
         self.validation_set = validation.subset(kept, validation.origin)
-        self.predictor.validated_on = {image.fingerprint for image in self.validation_set.images}
+        self.predictor.validated_on = {image.content_key for image in self.validation_set.images}
         if choices and choices != self.choices():
             log.info(f"The data has changed a little, but the run keeps its own {choices}.")
             network = self.predictor.network
@@ -198,7 +202,7 @@ class DetectionTask:
     def inputs(self) -> TrainingInputs:
         sets = self.training_set, self.validation_set
         unreadable = dict.fromkeys(name for x in sets for name in unreadable_names(x.problems))
-        return TrainingInputs(_labels(sets[0]), _labels(sets[1]), list(unreadable))
+        return TrainingInputs(_keyed_labels(sets[0]), _keyed_labels(sets[1]), list(unreadable))
 
     def batches(
         self,
@@ -209,20 +213,11 @@ class DetectionTask:
         last_stage_start: int = 0,
     ) -> tf.data.Dataset:
         network, size = self.predictor.network, self.predictor.image_size
-        return training_batches(
-            self.training_set,
-            network,
-            size,
-            batch_size,
-            self.augmentation,
-            seed,
-            first_step,
-            context,
-            self.predictor.anchors_per_box,
-        )
+        settings = self.augmentation, seed, first_step, context, self.predictor.anchors_per_box
+        return training_batches(self.training_set, network, size, batch_size, *settings)
 
     def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:
-        return self.training_set.naming_unreadable_images()
+        return self.training_set.explain_read_errors()
 
     def validate(self) -> Metrics:
         scores = self.predictor.score(self.validation_set)
@@ -232,12 +227,12 @@ class DetectionTask:
             log.warning(
                 "No detection matches a validation box, so AP is 0. That is usual in the first "
                 "steps. If it lasts while the loss falls, the labels are the likely cause: "
-                "check_data --output=FOLDER draws them on their images."
+                "check_data `output` draws them on their images."
             )
         return metrics | {"score_threshold": self.predictor.score_threshold}
 
     def write_summaries(self, batch: tuple[tf.Tensor, Targets]) -> None:
-        encoded = itertools.islice(self.validation_set.source.read(), _PICTURES)
+        encoded = itertools.islice(self.validation_set.source.read(), _SUMMARY_IMAGES)
         for number, (_, data) in enumerate(encoded):
             pixels = image_files.decode_image(data).numpy()
             picture = draw_detections(pixels, self.predictor.predict(pixels))
@@ -247,8 +242,8 @@ class DetectionTask:
             self._probe.write_summaries(*batch)
 
 
-def _labels(dataset: DetectionSet) -> list[tuple[Keys, bytes]]:
-    """Each image's boxes in sorted order, so that the order in a label file makes no difference."""
+def _keyed_labels(dataset: DetectionSet) -> list[tuple[Keys, bytes]]:
+    """Each image's keys and boxes. The boxes are sorted, so their order in a file is ignored."""
     tables = (np.column_stack([x.boxes, x.classes, x.crowd]) for x in dataset.images)
     return [
         (image.keys, table[np.lexsort(table.T)].tobytes())

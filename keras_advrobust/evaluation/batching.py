@@ -6,10 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL.TiffImagePlugin import TiffImageFile
-
 from keras_advrobust.errors import UserError
-from keras_advrobust.io.image_header import read_header
+from keras_advrobust.io.image_header import read_header, tiff_pixel_count
 
 
 def images_per_batch(image_size: Sequence[int], max_pixels: int, max_images: int) -> int:
@@ -22,8 +20,5 @@ def pixels_in(path: Path) -> int:
     with contextlib.suppress(OSError), path.open("rb") as file:
         with contextlib.suppress(UserError):
             return math.prod(read_header(file).size)
-        with contextlib.suppress(SyntaxError, OSError, ValueError):
-            file.seek(0)
-            return math.prod(TiffImageFile(file).size)
-        return file.seek(0, os.SEEK_END)
+        return tiff_pixel_count(file) or file.seek(0, os.SEEK_END)
     return 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.evaluation import bootstrap
-from keras_advrobust.evaluation.cache import ResultCache, digest
+from keras_advrobust.evaluation.cache import ResultCache
 from keras_advrobust.interfaces import (
     Condition,
     EvalData,
@@ -18,6 +18,7 @@ from keras_advrobust.interfaces import (
     Metrics,
     Predictor,
 )
+from keras_advrobust.utils.subsets import subset_by_key
 from keras_advrobust.utils.terminal import console, log, progress_bar, titled_progress
 
 
@@ -104,9 +105,7 @@ def make_jobs(
     title_suffix: str = "",
 ) -> dict[str, EvalJob]:
     evaluators = {name: model.make_evaluator(data) for name, model in models.items()}
-    problems = list(
-        dict.fromkeys(text for evaluator in evaluators.values() for text in evaluator.problems)
-    )
+    problems = list(dict.fromkeys(str(x) for each in evaluators.values() for x in each.problems))
     _require_comparable(evaluators, data)
     jobs = {}
     for name, whole in evaluators.items():
@@ -132,9 +131,8 @@ def _require_comparable(evaluators: Mapping[str, Evaluator], data: EvalData) -> 
 
 
 def at_most(evaluator: Evaluator, count: int | None) -> Evaluator:
-    """A fixed random part, which holds every smaller one."""
+    """A fixed random subset of `count` images, which contains every smaller one."""
     keys = evaluator.keys
     if count is None or count >= len(keys):
         return evaluator
-    order = sorted(range(len(keys)), key=lambda index: digest([keys[index].encode()]))
-    return evaluator.subset(sorted(order[:count]))
+    return evaluator.subset(subset_by_key(keys, count))

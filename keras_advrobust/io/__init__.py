@@ -1,1 +1,1 @@
-"""The readers that both tasks share: folders, images, videos, text, tables and archives."""
+"""Reading and writing that both tasks share: folders, images, videos, text and archives."""

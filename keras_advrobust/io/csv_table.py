@@ -1,4 +1,4 @@
-"""Reads a CSV file as spreadsheets and people save it."""
+"""Reads CSV files with any common delimiter, and with titles or notes above the header."""
 
 import contextlib
 import csv
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.io.split_names import simplified, split_named
+from keras_advrobust.io.names import alphanumeric_key
+from keras_advrobust.io.split_names import parse_split
 from keras_advrobust.io.text import open_text
 
 _DELIMITERS = ",;\t|"
@@ -19,22 +20,24 @@ _LINES_TO_SEARCH = 100
 
 @dataclasses.dataclass(frozen=True)
 class CsvTable:
+    """A CSV file whose delimiter and columns are known. `rows` reads it."""
+
     path: Path
     delimiter: str
     header: list[str]
-    columns: dict[str, int]  # the positions of the known ones
-    first_row: list[str] | None = None  # of a table with no header, under any title
+    columns: dict[str, int]  # the index of each known column
+    first_row: list[str] | None = None  # where the data starts, if there is no header
 
     @classmethod
     def find(
         cls, path: Path, headings: Mapping[str, Sequence[str]], required: Collection[str]
     ) -> Self | None:
-        """The table under the first line that names the `required` columns, if there is one.
+        """Looks for the first line that names the `required` columns, and takes it as the header.
 
-        `headings` has the spellings of each known column, best first, as `simplified` gives them.
+        `headings` has each column's spellings, best first, in the form of `alphanumeric_key`.
         """
-        for delimiter, cells in top_rows(path):
-            found = [simplified(cell) for cell in cells]
+        for delimiter, cells in first_rows(path):
+            found = [alphanumeric_key(cell) for cell in cells]
             columns = {
                 name: found.index(spelling)
                 for name, spellings in headings.items()
@@ -45,18 +48,11 @@ class CsvTable:
                 return cls(path, delimiter, cells, columns)
         return None
 
-    @classmethod
-    def without_header(
-        cls, path: Path, delimiter: str, names: Sequence[str], first_row: list[str]
-    ) -> Self:
-        """A table whose columns are known by their order."""
-        return cls(path, delimiter, list(names), {n: i for i, n in enumerate(names)}, first_row)
-
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """The line number and the known columns of each row from the table's start."""
+        """Yields each data row's line number, and its values by column name."""
         width = len(self.header)
         start = self.first_row or self.header
-        # By its first cell, since a quoted one further on may span lines.
+        # `first_row` is matched by its first cell, since a later quoted one may span lines.
         size = 1 if self.first_row else None
         lines = itertools.dropwhile(lambda line: line[1][:size] != start[:size], self._lines())
         for number, cells in lines:
@@ -73,8 +69,8 @@ class CsvTable:
             yield number, {name: cells[column] for name, column in self.columns.items()}
 
     def split(self, line: int, cell: str) -> str:
-        """The split that a cell names."""
-        if split := split_named(cell):
+        """Parses a value of the split column."""
+        if split := parse_split(cell):
             return split
         raise self.error(line, f"the split {cell!r} must be train, val or test")
 
@@ -97,8 +93,8 @@ class CsvTable:
                 raise self.error(number, f"{error}. Check the quotes") from error
 
 
-def top_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each of the first lines, as each delimiter would divide it."""
+def first_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yields (delimiter, cells) for each of the first lines and each possible delimiter."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         top = file.read(1 << 16).split("\n")[:_LINES_TO_SEARCH]
     for line, delimiter in itertools.product(top, _DELIMITERS):
@@ -107,8 +103,8 @@ def top_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
             yield delimiter, [cell.strip() for cell in cells]
 
 
-def no_header(path: Path, example: str) -> UserError:
-    """For a file in which `CsvTable.find` found nothing."""
+def missing_header_error(path: Path, example: str) -> UserError:
+    """The error for a file in which `CsvTable.find` found no header."""
     with open_text(path) as file:
-        file.read(1)  # another encoding hides a header
+        file.read(1)  # raises a better error if the cause is the encoding
     return UserError(f"{path} has no header that names its columns. Start it with: {example}")

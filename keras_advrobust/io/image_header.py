@@ -1,20 +1,23 @@
-"""What `decode_image` will make of a file, from its header alone."""
+"""Reads an image's size and EXIF orientation without decoding its pixels."""
 
+import contextlib
 import math
-import os
-import struct
 import warnings
 from typing import BinaryIO, NamedTuple
 
+import tensorflow as tf
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
 
 from keras_advrobust.errors import UserError
-from keras_advrobust.io.exif import EXIF_MARK
-from keras_advrobust.io.images import ANIMATED_WEBP, DAMAGED, JPEG_SIGNATURE, PNG_DEPTH_BYTE
+from keras_advrobust.io.images import (
+    ANIMATED_WEBP,
+    DAMAGED,
+    JPEG_SIGNATURE,
+    PNG_DEPTH_BYTE,
+    decode_image,
+)
 from keras_advrobust.io.limits import MAX_PIXELS, TOO_MANY_PIXELS
-
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
-_START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
 class ImageHeader(NamedTuple):
@@ -29,53 +32,46 @@ class ImageHeader(NamedTuple):
 
 
 def read_header(content: BinaryIO) -> ImageHeader:
-    """A UserError's message is the end of a sentence about the image."""
-    content.seek(0)
-    header = _jpeg_header(content) if content.read(2) == JPEG_SIGNATURE else _other_header(content)
-    if math.prod(header.stored_size) > MAX_PIXELS:
-        raise UserError(TOO_MANY_PIXELS)
-    return header
-
-
-def _jpeg_header(content: BinaryIO) -> ImageHeader:
-    """Steps from segment to segment. Pillow parses each, which is slow for 100,000 files."""
-    size, orientation = (0, 0), 0
-    while len(head := content.read(4)) == 4:
-        mark, kind, length = struct.unpack(">BBH", head)
-        if mark != 0xFF or kind in (0, 0xFF):  # padding
-            content.seek(-3, os.SEEK_CUR)
-            continue
-        if kind == _START_OF_SCAN and all(size):
-            return ImageHeader(size, orientation or 1, has_sixteen_bits=False)
-        segment = content.read(max(0, length - 2))
-        if kind in _START_OF_FRAME and len(segment) >= 5:
-            size = struct.unpack_from(">HH", segment, 1)
-        elif kind == _APP1 and segment.startswith(EXIF_MARK) and not orientation:
-            orientation = _orientation(segment)
-    raise UserError(DAMAGED)
-
-
-def _other_header(content: BinaryIO) -> ImageHeader:
+    """Raises a UserError whose message follows the image's name, such as "is damaged..."."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of large images
-            image = Image.open(content, formats=("PNG", "BMP", "GIF", "WEBP"))
+        with warnings.catch_warnings(action="ignore"):  # of large images and faulty metadata
+            image = Image.open(content, formats=("JPEG", "PNG", "BMP", "GIF", "WEBP"))
     except Image.DecompressionBombError as error:
         raise UserError(TOO_MANY_PIXELS) from error
     except (OSError, ValueError) as error:
+        content.seek(0)
+        # Pillow rejects a JPEG with malformed metadata, though its pixels may still decode.
+        if content.read(2) == JPEG_SIGNATURE:
+            with contextlib.suppress(tf.errors.InvalidArgumentError):
+                height, width, _ = decode_image(tf.constant(JPEG_SIGNATURE + content.read())).shape
+                return ImageHeader((height, width), orientation=1, has_sixteen_bits=False)
         raise UserError(DAMAGED) from error
     if image.format == "WEBP" and getattr(image, "is_animated", False):
         raise UserError(ANIMATED_WEBP)
+    if image.height * image.width > MAX_PIXELS:
+        raise UserError(TOO_MANY_PIXELS)
     orientation = _orientation(image.info["exif"]) if "exif" in image.info else 1
     content.seek(PNG_DEPTH_BYTE)
     has_sixteen_bits = image.format == "PNG" and content.read(1) == bytes([16])
     return ImageHeader((image.height, image.width), orientation, has_sixteen_bits)
 
 
+def tiff_pixel_count(content: BinaryIO) -> int:
+    """The pixels of a TIFF image. 0 for another file, or for a dtype that Pillow cannot read."""
+    content.seek(0)
+    try:
+        return math.prod(TiffImageFile(content).size)
+    except Image.DecompressionBombError:  # Pillow's own limit, which is above ours
+        return MAX_PIXELS + 1
+    except (SyntaxError, OSError, ValueError):
+        return 0
+
+
 def _orientation(block: bytes) -> int:
-    """Not `Image.getexif`, which also obeys XMP, as neither browsers nor `decode_image` do."""
+    """Avoids `Image.getexif`, which also obeys XMP. Browsers and `decode_image` do not."""
     tags = Image.Exif()
     try:
-        with warnings.catch_warnings(action="ignore"):  # of flaws in other tags
+        with warnings.catch_warnings(action="ignore"):  # of errors in other tags
             tags.load(block)
             orientation = tags.get(ExifTags.Base.Orientation, 1)
     except Exception:  # Pillow passes on whatever a damaged block makes its parser raise

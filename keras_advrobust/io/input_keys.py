@@ -1,4 +1,4 @@
-"""Recognises the inputs that a model trained on, so that it is not scored on them unasked."""
+"""Identifies inputs by hashes, so that evaluation can leave out those that a model trained on."""
 
 import hashlib
 import os
@@ -8,31 +8,32 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from keras_advrobust.errors import UserError
+from keras_advrobust.io.problems import Problem, WithProblems
 
 _SAMPLE_BYTES = 4096
-_MOST_VALUES_IN_PADDING = 16
+_MAX_VALUES_IN_PADDING = 16
 _BMP_AND_TIFF = b"BM", b"II", b"MM"
 
 
 class Keys(NamedTuple):
-    """Two digests of an input, which both survive moving and relabelling."""
+    """Two hashes of an input. Neither changes when the input is moved or relabelled."""
 
-    content: str  # the same for a copy under any name; runs record this one
-    named: str  # seeds the input's noise; the runs of release 0.1.0 recorded this one
+    content: str  # ignores the file's name; runs record this one
+    named: str  # includes the name; seeds the input's noise, and release 0.1.0 recorded it
 
     def is_in(self, recorded: Collection[str]) -> bool:
         return self.content in recorded or self.named in recorded
 
 
-def keys_of(name: str, content: BinaryIO) -> Keys:
-    """Digests a file's size and middle, so that a large set need not be read whole."""
+def compute_keys(name: str, content: BinaryIO) -> Keys:
+    """Hashes a file's size and middle, so that a large data set need not be read whole."""
     size = content.seek(0, os.SEEK_END)
     content.seek(size // 2)
     samples = []
     # The middle of an uncompressed volume is the edge of a slice, which is blank in many scans.
     while sample := content.read(_SAMPLE_BYTES):
         samples.append(sample)
-        if len(set(sample)) > _MOST_VALUES_IN_PADDING:
+        if len(set(sample)) > _MAX_VALUES_IN_PADDING:
             break
     named = _digest(f"{name}\0{size}\0", samples)
     content.seek(0)
@@ -43,22 +44,18 @@ def keys_of(name: str, content: BinaryIO) -> Keys:
 
 
 def keys_of_path(path: Path) -> Keys:
-    """A folder, such as a DICOM series, is known by one of its files."""
+    """A folder, such as a DICOM series, is identified by one of its files."""
     if not path.is_dir():
         with path.open("rb") as stream:
-            return keys_of(path.name, stream)
+            return compute_keys(path.name, stream)
     sizes = {child: child.stat().st_size for child in path.iterdir() if child.is_file()}
     largest = max(sizes, key=lambda file: (sizes[file], file.name))
-    # The largest may be a viewer or a report that every folder has, but most files are slices.
-    # These are often of one size, and a copy may number them differently.
+    # The largest file may be a viewer or a report that every folder has, so the content key comes
+    # from the files of median size. Their lowest hash does not depend on how they are numbered.
     visible = [file for file in sizes if not file.name.startswith(".")] or [largest]
     usual = statistics.median_high(sizes[file] for file in visible)
     content = min(keys_of_path(file).content for file in visible if sizes[file] == usual)
     return Keys(content, keys_of_path(largest).named)
-
-
-def key_of_path(path: Path) -> str:
-    return keys_of_path(path).named
 
 
 def as_content_keys(recorded: Iterable[str], inputs: Iterable[Keys]) -> set[str]:
@@ -68,33 +65,31 @@ def as_content_keys(recorded: Iterable[str], inputs: Iterable[Keys]) -> set[str]
 
 
 def unseen_indices(
-    inputs: Sequence[Keys], trained_on: Collection[str], origin: object, problems: list[str]
-) -> list[int]:
-    """The positions of the inputs that are not in `trained_on`."""
+    inputs: Sequence[Keys], trained_on: Collection[str], origin: object
+) -> WithProblems[list[int]]:
+    """The indices of the inputs that are not in `trained_on`: at least one."""
     unseen = [index for index, keys in enumerate(inputs) if not keys.is_in(trained_on)]
     if not unseen:
         raise UserError(
             f"The model trained on all of {origin}. Give other data, "
-            "or --split=train (--split=all if it has no splits) to score it regardless."
+            'or `split="train"` (`split="all"` if it has no splits) to score it regardless.'
         )
-    if len(unseen) < len(inputs):
-        problems.append(
-            f"Leaving out {len(inputs) - len(unseen)} of the {len(inputs)} images of {origin}, "
-            "because the model trained on them. --split=train or all takes them too."
-        )
-    return unseen
-
-
-def validation_overlap(
-    inputs: Collection[Keys], validated_on: Collection[str], origin: object
-) -> list[str]:
-    """A problem, if some of the inputs chose the model."""
-    count = sum(keys.is_in(validated_on) for keys in inputs)
-    problem = (
-        f"Training validated on {count} of these {len(inputs)} inputs of {origin}. They chose "
-        "the model, so its figures are optimistic."
+    text = (
+        f"Leaving out {len(inputs) - len(unseen)} of the {len(inputs)} images of {origin}, "
+        "because the model trained on them"
     )
-    return [problem] if count else []
+    problem = Problem(text, hint='`split="train"` or `split="all"` takes them too.')
+    return unseen, [problem] if len(unseen) < len(inputs) else []
+
+
+def find_val_overlap(
+    inputs: Collection[Keys], validated_on: Collection[str], origin: object
+) -> list[Problem]:
+    """Returns a problem if some of the inputs were used to select the model."""
+    count = sum(keys.is_in(validated_on) for keys in inputs)
+    text = f"Training validated on {count} of these {len(inputs)} inputs of {origin}"
+    hint = "They chose the model, so its metrics are optimistic."
+    return [Problem(text, hint=hint)] if count else []
 
 
 def _digest(prefix: str, samples: Iterable[bytes]) -> str:

@@ -1,4 +1,4 @@
-"""The largest inputs that are read. Each is far above real use, and is checked before the work."""
+"""Size limits for inputs. Each is far above real use, and is checked before the input is read."""
 
 from pathlib import Path
 

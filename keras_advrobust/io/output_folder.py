@@ -1,7 +1,7 @@
-"""Tells our output from a user's files, so that a command replaces only what is ours.
+"""Distinguishes our output from a user's files, so that a command replaces only what it wrote.
 
-A file is ours if it still has the digest noted when we wrote it. Where none was noted, as in the
-output of earlier releases, a recognizer judges by the content.
+A file is ours if it still has the digest recorded when we wrote it. Where none was recorded, as in
+the output of release 0.1.0, a recognizer decides from the content.
 """
 
 import collections
@@ -16,7 +16,7 @@ from pathlib import Path
 from PIL import Image
 
 from keras_advrobust.errors import UserError, first_few
-from keras_advrobust.io.folders import OUTPUT_LIST, own_output
+from keras_advrobust.io.folders import OUTPUT_LIST, listed_output
 from keras_advrobust.utils.files import clear_leftovers, scratch_folder, write_text
 from keras_advrobust.utils.terminal import log
 
@@ -24,11 +24,11 @@ JPEG_QUALITY = 92
 _DIGESTS = ".keras-advrobust-digests"
 
 Recognizer = Callable[[Path], bool]
-"""Whether a file is ours, by its content. On one that is not, it may also fail to parse it."""
+"""Decides from a file's content whether it is ours. A parsing error counts as no."""
 
 
 class OutputFolder:
-    """Names are relative to `path`, and start with one that has a recognizer."""
+    """A command's output folder. Names are relative paths whose first part has a recognizer."""
 
     def __init__(self, path: Path, recognizers: Mapping[str, Recognizer]) -> None:
         self.path, self._recognizers = path, recognizers
@@ -36,12 +36,12 @@ class OutputFolder:
 
     @contextlib.contextmanager
     def claim(self, files: Collection[str], folders: Collection[str] = ()) -> Iterator[None]:
-        """Refuses if any of these is the user's, and otherwise lists them as our output."""
+        """Lists these names as our output. Raises UserError if one of them is the user's."""
         self.require_replaceable(files)
         for name in folders:
             if not (self.path / name).is_dir():
                 self.require_replaceable([name])
-            elif not self.holds(name) and (foreign := list(self._files(name))):
+            elif not self.has_output(name) and (foreign := list(self._files(name))):
                 raise UserError(
                     f"{self.path / name} holds files that keras-advrobust did not write: "
                     f"{first_few(foreign)}. Move them, or choose another output folder."
@@ -53,15 +53,15 @@ class OutputFolder:
             for place, _, _ in os.walk(self.path / name):
                 clear_leftovers(Path(place))
         try:
-            list_as_output(self.path, own_output(self.path) | names)
+            list_as_output(self.path, listed_output(self.path) | names)
             yield
         finally:
-            # Readers would pass over whatever the user later puts under an unused name.
-            unused = {name for name in names if not self.holds(name)}
+            # Readers would skip whatever the user later puts under an unused name.
+            unused = {name for name in names if not self.has_output(name)}
             with contextlib.suppress(OSError):
-                list_as_output(self.path, own_output(self.path) - unused)
+                list_as_output(self.path, listed_output(self.path) - unused)
 
-    def holds(self, name: str) -> bool:
+    def has_output(self, name: str) -> bool:
         """Whether there is a file of ours at or under `name`."""
         return any(map(self._is_ours, self._files(name)))
 
@@ -87,10 +87,12 @@ class OutputFolder:
                     Path(place).rmdir()
         if kept:
             log.warning(f"Keeping what keras-advrobust did not write: {first_few(kept)}.")
-        noted = _read_digests(self.path / _DIGESTS)  # another command may have added to them
-        self._digests = {file: noted[file] for file in noted if _top(file) not in names}
-        if len(self._digests) < len(noted):
-            lines = (_line(file, digest) for file in self._digests for digest in noted[file])
+        stored = _read_digests(self.path / _DIGESTS)  # another command may have added to them
+        self._digests = {file: stored[file] for file in stored if _first_part(file) not in names}
+        if len(self._digests) < len(stored):
+            lines = (
+                _digest_line(file, digest) for file in self._digests for digest in stored[file]
+            )
             write_text(self.path / _DIGESTS, "".join(lines))
 
     @contextlib.contextmanager
@@ -105,16 +107,16 @@ class OutputFolder:
             digest = _digest(draft)
             try:
                 with (self.path / _DIGESTS).open("a") as file:
-                    file.write(_line(name, digest))
+                    file.write(_digest_line(name, digest))
             except OSError:
-                # A full disk must not cost a finished file that can be known without its digest.
+                # On a full disk, keep a finished file if it can be recognized without a digest.
                 if name in self._digests or not self._recognizes(name, draft):
                     raise
             self._digests.setdefault(name, set()).add(digest)
             draft.replace(target)
 
     def _files(self, name: str) -> Iterator[str]:
-        """Without hidden ones, which file managers leave."""
+        """The files at or under `name`, without the hidden ones that file managers leave."""
         if (self.path / name).is_file():
             yield name
         for place, folders, files in os.walk(self.path / name):
@@ -132,20 +134,20 @@ class OutputFolder:
 
     def _recognizes(self, name: str, path: Path) -> bool:
         try:
-            return self._recognizers[_top(name)](path)
+            return self._recognizers[_first_part(name)](path)
         except (OSError, ValueError, LookupError, TypeError):
             return False
 
 
 def list_as_output(folder: Path, names: set[str]) -> None:
-    """Makes `names` those in `folder` that readers pass over."""
+    """Records `names` as our output in `folder`, so that readers skip them."""
     if not names:
         (folder / OUTPUT_LIST).unlink(missing_ok=True)
-    elif names != own_output(folder):
+    elif names != listed_output(folder):
         write_text(folder / OUTPUT_LIST, "".join(f"{name}\n" for name in sorted(names)))
 
 
-def is_encoded_as_our_pictures(path: Path) -> bool:
+def has_our_jpeg_encoding(path: Path) -> bool:
     """Whether a JPEG has our quantization tables, and no metadata of a camera or an editor."""
     ours = io.BytesIO()
     Image.new("RGB", (1, 1)).save(ours, "JPEG", quality=JPEG_QUALITY)
@@ -156,7 +158,7 @@ def is_encoded_as_our_pictures(path: Path) -> bool:
     return False
 
 
-def _top(name: str) -> str:
+def _first_part(name: str) -> str:
     return name.partition("/")[0]
 
 
@@ -165,8 +167,8 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _line(name: str, digest: str) -> str:
-    """The break comes first, so that a line that was cut short does not spoil the next."""
+def _digest_line(name: str, digest: str) -> str:
+    """The newline comes first, so that a truncated line does not corrupt the next."""
     return "\n" + json.dumps([name, digest])
 
 

@@ -1,31 +1,32 @@
-"""Finds the files of a list that may have been written on another computer."""
+"""Resolves the paths in label files, which may have been written on another computer."""
 
 import collections
 import functools
 import os
 import re
-import unicodedata
 from pathlib import Path
 
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.io.folders import visible_files
+from keras_advrobust.io.names import fold_case
+from keras_advrobust.io.problems import Problem
 
-_DERIVED = re.compile(
+_MASK_OR_PREVIEW = re.compile(
     r"(.*[ _-])?(masks|segmentations?|thumbnails|previews|overlays)|mask|segs?|labels?|gt|depths?"
     r"|segmentation(class|object)|ground[ _-]?truths?|thumbs|visuali[sz]ations?"
 )
 
 
 class PathFinder:
-    """Looks under `folder`, and keeps the paths that it had to search for.
+    """Finds a written path under `folder`: as it stands, or else by its last components.
 
-    Paths are plain text here, because a set may have millions and pathlib is slow. Folders that
-    cannot be searched are named in `problems`, or else in a warning.
+    Paths are strings here, because a data set may have millions and pathlib is slow.
     """
 
-    def __init__(self, folder: Path, problems: list[str] | None = None) -> None:
-        self.folder, self._problems = folder, problems
-        self.searched: dict[str, str] = {}  # as written, and as found
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.searched: dict[str, str] = {}  # each path that needed a search, and its match
+        self.problems: list[Problem] = []  # the folders that could not be searched
         self._start, self._resolved = str(folder), folder.resolve()
 
     def find(self, written: str) -> str | None:
@@ -34,17 +35,17 @@ class PathFinder:
         if path.startswith(f"{self._resolved.name}/"):
             starts.append(str(self._resolved.parent))
         for start in starts:
-            if self._fits(found := os.path.join(start, path)):  # noqa: PTH118
+            if self._exists(found := os.path.join(start, path)):  # noqa: PTH118
                 return found
         return self._search(path)
 
-    def _fits(self, path: str) -> bool:
+    def _exists(self, path: str) -> bool:
         # Unlike Path.exists, this is False for a name that is too long.
         return os.path.exists(path)  # noqa: PTH110
 
     def _parts(self, path: str) -> list[str]:
-        """The form in which paths are compared."""
-        return [part for part in folded(path).split("/") if part not in ("", ".")]
+        """The path's components, in the form in which they are compared."""
+        return [part for part in fold_case(path).split("/") if part not in ("", ".")]
 
     def _rank(self, written: str, found: str) -> tuple[int, ...]:
         """Decides between matches of the same length. The lowest wins."""
@@ -55,7 +56,7 @@ class PathFinder:
         by_ending, by_whole = self._index
         own, *shorter = _endings(self._parts(path)) or [""]
         for matches in by_ending.get(own, ()), *(by_whole.get(end, ()) for end in shorter):
-            if ranks := {found: self._rank(path, found) for found in filter(self._fits, matches)}:
+            if ranks := {found: self._rank(path, found) for found in filter(self._exists, matches)}:
                 break
         else:
             return None
@@ -64,22 +65,22 @@ class PathFinder:
         if len(best) > 1 and len(set(map(os.path.realpath, best))) > 1:
             raise UserError(
                 f"{path} could be {first_few(best)}. Write its whole path, or name its folder "
-                "with --images."
+                "with `images`."
             )
         self.searched[path] = best[0]
         return best[0]
 
     @functools.cached_property
     def _index(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        """The paths under the folder by each of their endings, and by the whole of them.
+        """The paths under the folder, indexed by each of their endings and by the whole path.
 
-        Not by name alone: every patient's or video's folder may hold a 1.png.
+        File names alone would not do: every patient's or video's folder may hold a 1.png.
         """
         by_ending, by_whole = collections.defaultdict(list), collections.defaultdict(list)
-        for place, names in visible_files(self.folder, self._problems):
+        for place, names in visible_files(self.folder, self.problems.append):
             parts = place.relative_to(self.folder).parts
             # A mask is found only by a path that names its folder.
-            last = next((n for n, part in enumerate(parts) if holds_derived_images(part)), None)
+            last = next((n for n, part in enumerate(parts) if is_mask_folder(part)), None)
             for inner in [parts] * bool(parts) + [(*parts, name) for name in names]:
                 path = os.path.join(self._start, *inner)  # noqa: PTH118
                 endings = _endings(self._parts("/".join(inner))) or [""]
@@ -89,16 +90,11 @@ class PathFinder:
         return by_ending, by_whole
 
 
-def holds_derived_images(folder_name: str) -> bool:
-    """Whether it is a usual name for masks or previews, which take their images' names."""
-    return bool(_DERIVED.fullmatch(folder_name.lower()))
+def is_mask_folder(folder_name: str) -> bool:
+    """Whether it is a usual name for masks or previews, whose files are named like the images."""
+    return bool(_MASK_OR_PREVIEW.fullmatch(folder_name.lower()))
 
 
 def _endings(parts: list[str]) -> list[str]:
-    """Longest first."""
+    """For a/b/c, returns a/b/c, b/c and c."""
     return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def folded(name: str) -> str:
-    """Windows ignores case, and macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFKC", name).casefold()

@@ -1,15 +1,17 @@
-"""Tells a split by the name of its file, its folder or a table's cell."""
+"""Recognizes split names in file names, folder names and table cells."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import TypeVar
 
+from keras_advrobust.io.names import alphanumeric_key
+
 Named = TypeVar("Named", str, Path)
 
 SPLITS = ("train", "val", "test")
-WHOLE = "all"
-"""The one split of a set that has none."""
+UNSPLIT = "all"
+"""The name of the only split of a data set that defines no splits."""
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training", "trainset"], "train"),
@@ -19,35 +21,33 @@ SPLIT_WORDS = {
 }
 
 
-def simplified(name: str) -> str:
-    """The name without its case, spaces and punctuation."""
-    return "".join(character for character in name.casefold() if character.isalnum())
-
-
-def split_named(name: str) -> str | None:
-    """The one of `SPLITS` that the whole of `name` spells, if any."""
-    split = SPLIT_WORDS.get(simplified(name))
+def parse_split(name: str) -> str | None:
+    """The one of `SPLITS` that the whole name stands for, such as val for "Validation"."""
+    split = SPLIT_WORDS.get(alphanumeric_key(name))
     return split if split in SPLITS else None
 
 
-def split_of(name: str) -> str:
-    """The split that a name such as instances_val2017.json speaks of, or `WHOLE`."""
+def guess_split(name: str) -> str:
+    """The split that a word in the name stands for, as in instances_val2017, or `UNSPLIT`."""
     words = re.findall("[a-z]+", name.lower())
     words += [word.lower() for word in re.findall("[A-Za-z][a-z]+", name)]  # as in TestImages
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), WHOLE)
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), UNSPLIT)
 
 
-def by_split(paths: Iterable[Named]) -> dict[str, list[Named]]:
-    """Groups paths by the splits that their last parts speak of."""
+def group_by_split(paths: Iterable[Named]) -> dict[str, list[Named]]:
+    """Groups paths by `guess_split` of their last components."""
     groups: dict[str, list[Named]] = {}
     for path in paths:
-        groups.setdefault(split_of(PurePath(path).name), []).append(path)
+        groups.setdefault(guess_split(PurePath(path).name), []).append(path)
     return groups
 
 
-def label_files_by_split(paths: Iterable[Named]) -> dict[str, list[Named]]:
-    """Beside files that name a split, those that name none are for training, unless others are."""
-    groups = by_split(paths)
-    if len(groups) > 1 and WHOLE in groups:
-        groups.setdefault("train", groups.pop(WHOLE))
+def group_label_files(paths: Iterable[Named]) -> dict[str, list[Named]]:
+    """Like `group_by_split`, for files of which only some may name a split.
+
+    Beside test.tfrecord, a.tfrecord is the training split, unless there is a train.tfrecord too.
+    """
+    groups = group_by_split(paths)
+    if len(groups) > 1 and UNSPLIT in groups:
+        groups.setdefault("train", groups.pop(UNSPLIT))
     return groups

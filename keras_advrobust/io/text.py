@@ -32,8 +32,8 @@ def read_lines(path: Path, limit: int = MAX_SET_FILE_BYTES) -> list[tuple[int, s
         return [(number, line) for number, line in lines if line and not line.startswith("# ")]
 
 
-def to_number(text: str) -> float:
-    """Takes a decimal point or a decimal comma. Raises a ValueError that explains itself."""
+def parse_number(text: str) -> float:
+    """Accepts a decimal point or a decimal comma. A ValueError's message is for the user."""
     try:
         number = float(text)
     except ValueError:
@@ -51,8 +51,8 @@ def to_number(text: str) -> float:
     return number
 
 
-def plain_number(text: str) -> str:
-    """Spreadsheets, pandas and NumPy write 101 as 101.0 or 1.01e+02."""
+def normalize_number(text: str) -> str:
+    """Turns 101.0 and 1.01e+02, as spreadsheets and NumPy write ids, into 101. Other text stays."""
     if re.fullmatch(r"\d{1,15}([.,]0+|([.,]\d+)?[eE]\+0\d)", text):
         number = float(text.replace(",", "."))
         return str(int(number)) if number.is_integer() else text

@@ -15,19 +15,19 @@ from keras_advrobust.utils.files import atomic_path
 from keras_advrobust.utils.terminal import log
 
 _SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
-_USUAL_RATE = 30.0  # for a file that states none
+_DEFAULT_RATE = 30.0  # for a file that states none
 _LONGEST_SIDE = 8190  # of an MPEG-4 Part 2 frame
-_SLACK_SECONDS = 1.0  # a header's length is an estimate, and may be the sound's
+_SLACK_SECONDS = 1.0  # a header's duration is an estimate, and may be the audio's
 
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """A place in a video."""
+    """The position of a frame in a video."""
 
     number: int  # from 0
     seconds: float
-    rate: float  # the video's frames a second
-    count: int  # the video's frames, as its header estimates them
+    rate: float  # frames per second
+    count: int  # the number of frames, as the video's header estimates it
 
 
 def is_video(path: Path) -> bool:
@@ -63,7 +63,7 @@ def video_writer(
         count += 1
 
     with atomic_path(path) as draft:
-        # OpenCV's wheels have no H.264 encoder. This one's clock cannot express a finer rate.
+        # OpenCV's wheels have no H.264 encoder. MPEG-4 stores the rate to two decimals.
         name, codec = _opencv_name(draft), cv2.VideoWriter.fourcc(*"mp4v")
         size = width + width % 2, height + height % 2
         writer = cv2.VideoWriter(name, cv2.CAP_FFMPEG, codec, round(rate, 2), size)
@@ -71,23 +71,23 @@ def video_writer(
             yield append
         finally:
             writer.release()
-        # The writer reports no failure.
+        # OpenCV reports no write errors, so count the frames in the file.
         if cv2.VideoCapture(name, cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FRAME_COUNT) != count:
             if max(size) > _LONGEST_SIDE:
                 raise OSError(f"a side is over {_LONGEST_SIDE} pixels")
             raise OSError(errno.ENOSPC, "the disk seems to be full")
 
 
-def is_encoded_as_our_videos(path: Path) -> bool:
+def has_our_video_encoding(path: Path) -> bool:
     """Whether it is MPEG-4 Part 2 in MP4, which cameras and editors no longer write."""
     codec = cv2.VideoCapture(_opencv_name(path), cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FOURCC)
     return path.suffix == ".mp4" and codec in [cv2.VideoWriter.fourcc(*x) for x in ("mp4v", "FMP4")]
 
 
 def _frames(capture: cv2.VideoCapture, path: Path) -> Iterator[tuple[Frame, np.ndarray]]:
-    """From a capture whose first frame has been grabbed."""
+    """Yields the frames of a capture whose first frame has been grabbed."""
     stated_rate, count = capture.get(cv2.CAP_PROP_FPS), int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
-    rate = stated_rate if stated_rate > 0 else _USUAL_RATE
+    rate = stated_rate if stated_rate > 0 else _DEFAULT_RATE
     number, seconds = 0, 0.0
     is_read, pixels = capture.retrieve()
     while is_read:

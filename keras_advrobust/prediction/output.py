@@ -13,12 +13,8 @@ import numpy as np
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import Prediction, Predictor
-from keras_advrobust.io.output_folder import (
-    JPEG_QUALITY,
-    OutputFolder,
-    is_encoded_as_our_pictures,
-)
-from keras_advrobust.io.video import is_encoded_as_our_videos, is_video, video_writer
+from keras_advrobust.io.output_folder import JPEG_QUALITY, OutputFolder, has_our_jpeg_encoding
+from keras_advrobust.io.video import has_our_video_encoding, is_video, video_writer
 from keras_advrobust.prediction.streams import name_in
 from keras_advrobust.utils.terminal import log, progress_bar
 
@@ -92,7 +88,7 @@ def write_predictions(
     if not source.exists():
         raise UserError(f"The input {source} does not exist.")
     folder = _output_folder(Path(output))
-    folders = [_ANNOTATED] if pictures or folder.holds(_ANNOTATED) else []
+    folders = [_ANNOTATED] if pictures or folder.has_output(_ANNOTATED) else []
     with folder.claim([_RESULTS], folders), contextlib.ExitStack() as streams:
         inputs = predictor.find_inputs(source)
         if folders:
@@ -121,7 +117,7 @@ def write_predictions(
 
 def _output_folder(path: Path) -> OutputFolder:
     def is_old_picture(file: Path) -> bool:
-        is_ours = is_encoded_as_our_videos if is_video(file) else is_encoded_as_our_pictures
+        is_ours = has_our_video_encoding if is_video(file) else has_our_jpeg_encoding
         return (path / _OLD_MARK).is_file() and is_ours(file)
 
     return OutputFolder(path, {_RESULTS: is_record_file, _ANNOTATED: is_old_picture})

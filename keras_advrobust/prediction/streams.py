@@ -1,31 +1,14 @@
 """What both tasks need to answer a stream of files, of which some may be bad."""
 
-import concurrent.futures
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tensorflow as tf
-
 from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import Prediction
 
 Item = TypeVar("Item")
-
-
-def in_background(batches: Iterator[list[Item]]) -> Iterator[list[Item]]:
-    """Makes the next batch on another thread, and on the CPU, while this one is in use."""
-
-    def advance() -> list[Item] | None:
-        with tf.device("CPU"):
-            return next(batches, None)
-
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(advance)
-        while batch := coming.result():
-            coming = pool.submit(advance)
-            yield batch
 
 
 def or_failure(read: Callable[[Path], Item], path: Path) -> Item | Prediction:

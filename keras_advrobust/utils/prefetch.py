@@ -1,7 +1,8 @@
-"""Prepares inputs on other threads while a network runs."""
+"""Loads and batches inputs on other threads while a network runs."""
 
 import collections
 import concurrent.futures
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -15,23 +16,25 @@ _THREADS = min(os.cpu_count() or 1, 16)
 PIXELS_IN_FLIGHT = 64_000_000  # five photographs of 12 megapixels
 
 
-def map_ahead(
+def parallel_map(
     function: Callable[[Item], Result],
     items: Iterable[Item],
     ahead: int,
     pixels: Callable[[Item], int] = lambda item: 0,
+    max_threads: int | None = None,
 ) -> Iterator[Result]:
-    """`map`, in order and on the CPU, with `ahead` results or one a thread in the making.
+    """An ordered `map` on CPU threads. Unlike tf.data it traces no graph, so it starts at once.
 
-    Their `pixels` stay within `PIXELS_IN_FLIGHT`, and an item with more is made alone.
-    Unlike `tf.data`, it builds no graph, so a sweep can call it for each of its cells.
+    It computes up to `ahead` results in advance, or one for each thread if that is more. Their
+    `pixels` stay within `PIXELS_IN_FLIGHT`, and a larger item is processed alone.
     """
 
     def on_cpu(item: Item) -> Result:
         with tf.device("CPU"):
             return function(item)
 
-    pool = concurrent.futures.ThreadPoolExecutor(_THREADS)
+    threads = min(_THREADS, max_threads or _THREADS)
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
     pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
     sizes: collections.deque[int] = collections.deque()
 
@@ -45,7 +48,7 @@ def map_ahead(
             while pending and sum(sizes) > PIXELS_IN_FLIGHT:
                 yield oldest()
             pending.append(pool.submit(on_cpu, item))
-            if len(pending) > max(ahead, _THREADS):
+            if len(pending) > max(ahead, threads):
                 yield oldest()
         while pending:
             yield oldest()
@@ -53,16 +56,26 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def in_lists(
-    items: Iterable[Item], size: int, pixels: Callable[[Item], int] = lambda item: 0
+def prefetch_batches(batches: Iterator[list[Item]]) -> Iterator[list[Item]]:
+    """Makes the next batch on another thread while the current one is in use."""
+    loaded = parallel_map(lambda _: next(batches, []), itertools.count(), ahead=1, max_threads=1)
+    return itertools.takewhile(bool, loaded)
+
+
+def batched(
+    items: Iterable[Item],
+    size: int,
+    pixels: Callable[[Item], int] = lambda item: 0,
+    length: Callable[[Item], int] = lambda item: 1,
 ) -> Iterator[list[Item]]:
-    """The last list may be shorter, and so may one whose `pixels` reach `PIXELS_IN_FLIGHT`."""
-    part, total = [], 0
+    """A batch ends when its items' `length` reaches `size`, or their `pixels` the limit."""
+    batch, total_length, total_pixels = [], 0, 0
     for item in items:
-        part.append(item)
-        total += pixels(item)
-        if len(part) == size or total >= PIXELS_IN_FLIGHT:
-            yield part
-            part, total = [], 0
-    if part:
-        yield part
+        batch.append(item)
+        total_length += length(item)
+        total_pixels += pixels(item)
+        if total_length >= size or total_pixels >= PIXELS_IN_FLIGHT:
+            yield batch
+            batch, total_length, total_pixels = [], 0, 0
+    if batch:
+        yield batch

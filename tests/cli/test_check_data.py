@@ -45,6 +45,16 @@ def test_a_fatal_problem_lists_every_file_and_writes_no_records(tmp_path, capsys
     assert not (tmp_path / "out").exists()
 
 
+def test_problems_name_flags_and_macros(tmp_path, capsys):
+    data = write_table(tmp_path, [(*scene[:4], [(0, [0, 0, 9, 9])]) for scene in make_scenes()])
+    (data / "images/image 0.jpg").unlink()
+    arguments = f"--data={data}", "--gin_file=d0_ntg.gin", "--gin_params=IMAGE_SIZE=64"
+    summary = summary_of(capsys, *arguments, status=2)
+    for texts in summary["problems"], [detail["cure"] for detail in summary["details"]]:
+        assert "with --images." in texts[0]
+        assert "raise IMAGE_SIZE or" in texts[-1]
+
+
 def test_the_format_the_splits_and_unread_labels_are_printed(tmp_path, capsys):
     (write_yolo(tmp_path, make_scenes()) / "more.xml").write_text("<annotations/>")
     (tmp_path / "data.yaml").write_text("train: images\nnames: [a, b, c]")

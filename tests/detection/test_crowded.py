@@ -73,9 +73,9 @@ def test_the_limit_follows_the_fullest_image(objects, limit, tmp_path):
         {"boxes": each.boxes, "classes": each.classes, "scores": np.ones(len(each.boxes))}
         for each in dataset.images
     ]
-    figures = CocoScores(dataset, found).as_metrics()["clean"]
-    assert figures.get("max_detections") == limit
-    assert [figures["AP"], figures["AR100"]] == pytest.approx([1, 1])
+    metrics = CocoScores(dataset, found).as_metrics()["clean"]
+    assert metrics.get("max_detections") == limit
+    assert [metrics["AP"], metrics["AR100"]] == pytest.approx([1, 1])
 
 
 def test_a_model_of_sparse_data_is_scored_on_every_object(detector, tmp_path):
@@ -139,7 +139,7 @@ def test_attributes_that_are_set_later_apply(detector, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_figures_equal_pycocotools_with_its_limit_raised(seed):
+def test_metrics_equal_pycocotools_with_its_limit_raised(seed):
     """On a coarse grid, so that scores and overlaps tie, with crowd regions and every size."""
     random, images, found, truth, results = np.random.default_rng(seed), [], [], [], []
 
@@ -180,7 +180,7 @@ def test_figures_equal_pycocotools_with_its_limit_raised(seed):
     expected = [evaluator.eval["precision"][..., 0, -1].mean(), *evaluator.stats[1:]]
 
     dataset = DetectionSet("set", {0: "a", 1: "b"}, images, None)
-    figures = CocoScores(dataset, found).as_metrics()["clean"]
-    np.testing.assert_allclose([figures[name] for name in NAMES], expected, rtol=0, atol=1e-9)
+    metrics = CocoScores(dataset, found).as_metrics()["clean"]
+    np.testing.assert_allclose([metrics[name] for name in NAMES], expected, rtol=0, atol=1e-9)
     quick = AveragePrecision(dataset, found)(np.ones((1, 4), np.float32))
     np.testing.assert_allclose(np.concatenate([*quick.values()]), expected[:3], rtol=0, atol=1e-6)

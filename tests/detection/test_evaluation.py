@@ -11,7 +11,7 @@ from keras_advrobust.corruptions import corrupt
 from keras_advrobust.detection import DetectionLoss, Detector, QualityLoss, assign_targets
 from keras_advrobust.detection.coco_classes import COCO_CHANNELS
 from keras_advrobust.detection.data.formats.base import Label, RawImage
-from keras_advrobust.detection.data.label_checks import set_from_files
+from keras_advrobust.detection.data.label_checks import dataset_from_files
 from keras_advrobust.detection.evaluator import Scorer, shared_classes
 from keras_advrobust.detection.inference import Inference
 from keras_advrobust.errors import UserError
@@ -34,11 +34,11 @@ def make_set(folder, names, images=1):
         Image.fromarray(pixels).save(folder / f"{index}.png")
         labels = [Label((0, 8 * (key % 2), 8, 8 * (key % 2) + 7), key) for key in range(len(names))]
         raw.append(RawImage(str(folder / f"{index}.png"), (8, 16), labels))
-    return set_from_files("set", dict(enumerate(names)), raw)
+    return dataset_from_files("set", dict(enumerate(names)), raw)
 
 
-def canvases(scorer, dataset, cell):
-    return np.concatenate([batch["canvas"] for batch in scorer.batches(dataset, cell)])
+def canvases(scorer, dataset, condition):
+    return np.concatenate([batch["canvas"] for batch in scorer.batches(dataset, condition)])
 
 
 def test_voc_classes_find_their_coco_channels(tmp_path):
@@ -82,12 +82,14 @@ def test_real_voc_is_scored_on_its_20_classes_alone(shared):
 
 
 def test_an_image_is_corrupted_alike_in_any_subset(tmp_path):
-    dataset, cell = make_set(tmp_path, ["a"], images=6), Condition("gaussian_noise", 2)
+    dataset, condition = make_set(tmp_path, ["a"], images=6), Condition("gaussian_noise", 2)
     scorer = Scorer(Inference(Patches(1), SIZE, 1, 10))
-    whole = canvases(scorer, dataset, cell)
-    np.testing.assert_array_equal(canvases(scorer, dataset.subset([2, 5], ""), cell), whole[[2, 5]])
+    whole = canvases(scorer, dataset, condition)
+    np.testing.assert_array_equal(
+        canvases(scorer, dataset.subset([2, 5], ""), condition), whole[[2, 5]]
+    )
     pixels = np.asarray(Image.open(tmp_path / "5.png"))
-    expected = corrupt(pixels, "gaussian_noise", 2, cell.seed(dataset.images[5].key))
+    expected = corrupt(pixels, "gaussian_noise", 2, condition.seed(dataset.images[5].key))
     np.testing.assert_allclose(255 * whole[5, :8], expected, atol=1e-3)
 
 
@@ -95,7 +97,7 @@ def test_an_image_is_corrupted_alike_in_any_subset(tmp_path):
 @pytest.mark.parametrize(
     ("name", "make_loss", "claims"), [("focal", DetectionLoss, 1), ("quality", QualityLoss, 3)]
 )
-def test_attacks_climb_their_own_loss_and_leave_the_padding(
+def test_attacks_raise_their_own_loss_and_leave_the_padding(
     tmp_path, suffix, terms, name, make_loss, claims
 ):
     dataset, network = make_set(tmp_path, ["a", "b"]), Patches(2)
@@ -112,10 +114,12 @@ def test_attacks_climb_their_own_loss_and_leave_the_padding(
         loss = loss_of(clean)
     expected = 4 * np.sign(tape.gradient(loss, clean))
     expected[:, 8:] = 0
-    cell = Condition(attack=f"fgsm{suffix}", epsilon=4)
-    np.testing.assert_allclose(255 * (canvases(scorer, dataset, cell) - clean), expected, atol=1e-3)
+    condition = Condition(attack=f"fgsm{suffix}", epsilon=4)
+    np.testing.assert_allclose(
+        255 * (canvases(scorer, dataset, condition) - clean), expected, atol=1e-3
+    )
 
-    attacked = canvases(scorer, dataset, dataclasses.replace(cell, attack=f"pgd{suffix}"))
+    attacked = canvases(scorer, dataset, dataclasses.replace(condition, attack=f"pgd{suffix}"))
     assert 255 * np.abs(attacked - clean).max() == pytest.approx(4, abs=1e-3)
     np.testing.assert_array_equal(attacked[:, 8:], clean[:, 8:])
     assert loss_of(attacked) - loss > 0.9 * (loss_of(clean + expected / 255) - loss) > 0

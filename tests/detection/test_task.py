@@ -60,4 +60,4 @@ def test_an_ap_of_zero_points_to_the_labels(shift, make_task, caplog, monkeypatc
     monkeypatch.setattr(task.predictor, "score", lambda dataset: CocoScores(dataset, found))
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     assert task.validate()["clean"]["AP"] == pytest.approx(0 if shift else 1)
-    assert ("check_data --output" in caplog.text) == bool(shift)
+    assert ("check_data `output`" in caplog.text) == bool(shift)

@@ -1,4 +1,4 @@
-"""Larger images go in smaller batches, and the figures stay the same."""
+"""Larger images go in smaller batches, and the metrics stay the same."""
 
 import numpy as np
 import pytest
@@ -22,10 +22,10 @@ def watch_batches(network, monkeypatch):
     return largest
 
 
-def assert_same_figures(actual, expected):
+def assert_same_metrics(actual, expected):
     for metrics in actual, expected:
-        for figures in metrics["attacks"].values():
-            figures["notes"]["settings"].pop("batch_size", None)
+        for attack in metrics["attacks"].values():
+            attack["notes"]["settings"].pop("batch_size", None)
     assert tf.nest.flatten(actual) == pytest.approx(tf.nest.flatten(expected), abs=1e-6)
 
 
@@ -42,7 +42,7 @@ def test_a_classifiers_batches():
     assert [slice_scoring.batch_size((side, side)) for side in (32, 224, 512)] == [64, 64, 12]
 
 
-def test_a_detector_keeps_to_its_pixels(tmp_path, monkeypatch):
+def test_a_detector_respects_the_pixel_limit(tmp_path, monkeypatch):
     data, weights = write_boxes(tmp_path, images=7), Patches(2).get_weights()
 
     def measure():
@@ -60,10 +60,10 @@ def test_a_detector_keeps_to_its_pixels(tmp_path, monkeypatch):
     monkeypatch.setattr(box_scoring, "_ATTACKED_PIXELS", 1)
     actual, largest = measure()
     assert largest == 2
-    assert_same_figures(actual, expected)
+    assert_same_metrics(actual, expected)
 
 
-def test_a_classifier_keeps_to_its_pixels(tmp_path, monkeypatch):
+def test_a_classifier_respects_the_pixel_limit(tmp_path, monkeypatch):
     index = write_slices(tmp_path, [[60, 110, 123, 126], [134, 139, 200]])
 
     def measure():
@@ -78,4 +78,4 @@ def test_a_classifier_keeps_to_its_pixels(tmp_path, monkeypatch):
     monkeypatch.setattr(slice_scoring, "_PIXELS", 3 * SIDE**2)
     actual, largest = measure()
     assert largest == 3
-    assert_same_figures(actual, expected)
+    assert_same_metrics(actual, expected)

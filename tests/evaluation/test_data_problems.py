@@ -81,7 +81,7 @@ def test_bitmaps_that_differ_only_at_an_edge_are_not_copies(tmp_path):
     assert len(data.train.input_keys() | data.val.input_keys()) == 4
 
 
-def test_a_damaged_image_is_left_out_of_evaluation_and_named(tmp_path, silent):
+def test_a_damaged_image_is_left_out_of_evaluation_and_reported(tmp_path, silent):
     path = write_boxes(tmp_path, 6)
     (tmp_path / "2.png").write_bytes((tmp_path / "2.png").read_bytes()[:200])
     detector = Detector(Patches(2), {0: "a", 1: "b"}, SIZE)

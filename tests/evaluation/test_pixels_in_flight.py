@@ -48,11 +48,11 @@ def test_an_item_over_the_bound_is_made_alone():
         return size * AREA
 
     sizes = [1, 1, 1, 5, 1, 1]
-    for number, size in enumerate(prefetch.map_ahead(lambda size: size, sizes, 8, pixels)):
+    for number, size in enumerate(prefetch.parallel_map(lambda size: size, sizes, 8, pixels)):
         assert size == sizes[number]
         held.append(len(taken) - number)
     assert held == [3, 3, 2, 2, 2, 1]  # with the one that waits its turn
-    assert list(prefetch.in_lists(sizes, 4, pixels)) == [[1, 1], [1, 5], [1, 1]]
+    assert list(prefetch.batched(sizes, 4, pixels)) == [[1, 1], [1, 5], [1, 1]]
 
 
 def test_a_detectors_corruptions(tmp_path, monkeypatch):

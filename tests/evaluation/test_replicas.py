@@ -1,4 +1,4 @@
-"""An odd number of images on two replicas gives the figures of one device."""
+"""An odd number of images on two replicas gives the metrics of one device."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The sweep, its cache and its bootstrap, on classifiers whose answers can be worked out."""
+"""The sweep, its cache and its bootstrap, on classifiers whose predictions can be worked out."""
 
 import json
 
@@ -14,7 +14,7 @@ from keras_advrobust.classification.evaluator import ClassificationEvaluator
 from keras_advrobust.errors import UserError
 from keras_advrobust.evaluation import Request, evaluate, short_names
 from keras_advrobust.interfaces import Condition, EvalData
-from keras_advrobust.io.input_keys import key_of_path
+from keras_advrobust.io.input_keys import keys_of_path
 from tests.evaluation.toys import brightness_model, write_slices
 
 LEVELS = [60, 110, 118, 123, 126], [130, 134, 139, 150, 200]
@@ -32,21 +32,21 @@ def _no_masking_checks(monkeypatch):
 
 @pytest.fixture
 def scored(monkeypatch):
-    """The cells that get scored. One that is `scored.stop_at` is interrupted."""
+    """The conditions that get scored. One that is `scored.stop_at` is interrupted."""
 
-    class Cells(list):
+    class Conditions(list):
         stop_at = None
 
-    cells, score = Cells(), ClassificationEvaluator.score
+    conditions, score = Conditions(), ClassificationEvaluator.score
 
-    def spy(evaluator, cell, progress):
-        if cell == cells.stop_at:
+    def spy(evaluator, condition, progress):
+        if condition == conditions.stop_at:
             raise KeyboardInterrupt
-        cells.append(cell)
-        return score(evaluator, cell, progress)
+        conditions.append(condition)
+        return score(evaluator, condition, progress)
 
     monkeypatch.setattr(ClassificationEvaluator, "score", spy)
-    return cells
+    return conditions
 
 
 @pytest.mark.slow
@@ -54,13 +54,13 @@ def test_a_full_sweep_equals_a_plain_loop(index):
     paths = [index.parent / f"slice{number}.png" for number in range(1, 11)]
     is_light = np.arange(10) >= 5
 
-    def margins(cell):
+    def margins(condition):
         images = [
             corruptions.corrupt(
                 np.asarray(Image.open(path).convert("RGB")),
-                cell.corruption,
-                cell.severity,
-                cell.seed(f"{key_of_path(path)}:0"),
+                condition.corruption,
+                condition.severity,
+                condition.seed(f"{keys_of_path(path).named}:0"),
             )
             for path in paths
         ]
@@ -119,16 +119,16 @@ def test_a_volume_is_corrupted_at_its_own_size_after_the_window(tmp_path):
     sitk.WriteImage(sitk.GetImageFromArray(hounsfield), tmp_path / "dark/a.nii.gz")
     (tmp_path / "index.csv").write_text("path,label\ndark/a.nii.gz,dark")
     evaluator = brightness_model().make_evaluator(EvalData(tmp_path / "index.csv")).subset([0, 2])
-    cell = Condition("gaussian_noise", 5)
-    images, _ = next(evaluator.chunks(cell))
+    condition = Condition("gaussian_noise", 5)
+    images, _ = next(evaluator.chunks(condition))
     for image, number, key in zip(images, (1, 3), evaluator.keys, strict=True):
         grey = np.round(255 * np.clip((hounsfield[number] + 600) / 1500 + 0.5, 0, 1))
         pixels = np.dstack([grey] * 3).astype(np.uint8)
-        noisy = corruptions.corrupt(pixels, "gaussian_noise", 5, cell.seed(key))
+        noisy = corruptions.corrupt(pixels, "gaussian_noise", 5, condition.seed(key))
         np.testing.assert_allclose(image, Preprocessing(8).from_pixels(noisy), atol=1 / 255)
 
 
-def test_an_interrupted_sweep_goes_on_at_its_cell(index, scored, tmp_path):
+def test_an_interrupted_sweep_resumes_at_its_condition(index, scored, tmp_path):
     models, request = {"a": brightness_model()}, Request(index, corruptions=["fog"], attacks=())
     uninterrupted = evaluate(models, request).as_metrics()
     scored.stop_at = Condition("fog", 4)
@@ -142,7 +142,7 @@ def test_an_interrupted_sweep_goes_on_at_its_cell(index, scored, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["weights", "label", "pixel", "window", "max_images", "steps"])
-def test_old_cells_never_answer_for_something_else(index, scored, tmp_path, change):
+def test_cached_results_are_not_reused_after_a_change(index, scored, tmp_path, change):
     big = index.parent / "big.bmp"
     pixels = np.full((200, 200), 50, np.uint8)
     Image.fromarray(pixels).save(big)
@@ -154,9 +154,9 @@ def test_old_cells_never_answer_for_something_else(index, scored, tmp_path, chan
     elif change == "label":
         index.write_text(index.read_text().replace("big.bmp,dark", "big.bmp,light"))
     elif change == "pixel":
-        key, pixels[-1, 0] = key_of_path(big), 51  # a BMP starts with its last row
+        key, pixels[-1, 0] = keys_of_path(big).named, 51  # a BMP starts with its last row
         Image.fromarray(pixels).save(big)
-        assert key_of_path(big) == key
+        assert keys_of_path(big).named == key
     else:
         options |= {
             "window": {"window": "mediastinal"},
@@ -199,7 +199,7 @@ def test_copies_of_a_patients_slice_do_not_narrow_the_interval(index):
 def test_compared_models_get_the_images_that_neither_trained_on(index):
     index.write_text(index.read_text().replace("patient", "split,patient", 1))
     index.write_text(index.read_text().replace("dark,", "dark,test,").replace("ght,", "ght,test,"))
-    seen = [{key_of_path(index.parent / f"slice{number}.png")} for number in (1, 2)]
+    seen = [{keys_of_path(index.parent / f"slice{number}.png").named} for number in (1, 2)]
     models = {
         name: brightness_model(trained_on=keys) for name, keys in zip("ab", seen, strict=True)
     }
@@ -221,7 +221,7 @@ def test_compared_models_get_the_images_that_neither_trained_on(index):
         ({}, {"budgets": [-1]}, "from 0 to 255"),
     ],
 )
-def test_mistakes_are_refused_before_any_cell(index, scored, rival, options, message):
+def test_mistakes_are_refused_before_any_scoring(index, scored, rival, options, message):
     with pytest.raises(UserError, match=message):
         evaluate(
             {"a": brightness_model(), "b": brightness_model(**rival)}, Request(index, **options)
@@ -229,7 +229,7 @@ def test_mistakes_are_refused_before_any_cell(index, scored, rival, options, mes
     assert not scored
 
 
-def test_names_are_as_short_as_tells_them_apart():
+def test_names_are_the_shortest_that_are_unique():
     assert short_names(["/r/x/run", "/r/y/run/", "/r/z"]) == ["x/run", "y/run", "z"]
     with pytest.raises(UserError, match="twice"):
         short_names(["/r/a", "/r/b/../a"])

@@ -1,4 +1,4 @@
-"""Small data sets and linear models, whose answers can be worked out."""
+"""Small data sets and linear models, whose predictions can be worked out."""
 
 import json
 
@@ -30,7 +30,7 @@ def write_slices(folder, levels, classes=CLASSES, side=SIDE, stem="slice"):
 
 
 def brightness_model(threshold=128.5, classes=CLASSES, **options):
-    """Answers the second class where the mean grey level is above `threshold`."""
+    """Predicts the second class where the mean grey level is above `threshold`."""
     dense = keras.layers.Dense(2, name="head")
     layers = [keras.Input((SIDE, SIDE, 3), name="slices"), keras.layers.Flatten(name="flat"), dense]
     network = keras.Sequential(layers, name="brightness")
@@ -55,8 +55,8 @@ class Patches(keras.Model):
 
     def call(self, images):
         flat = tf.reshape(images - 0.5, [-1, 16 * 16 * 3])
-        logits, codes = (tf.reshape(head(flat), [-1, 4, head.units // 4]) for head in self.heads)
-        return {"class_logits": logits, "box_codes": codes}
+        logits, deltas = (tf.reshape(head(flat), [-1, 4, head.units // 4]) for head in self.heads)
+        return {"class_logits": logits, "box_codes": deltas}
 
 
 def write_boxes(folder, images):

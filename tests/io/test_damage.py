@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from keras_advrobust.detection import Detector
-from keras_advrobust.detection.data.inspection import Inspection
+from keras_advrobust.detection.data.inspection import inspect_dataset
 from keras_advrobust.errors import UserError
 from tests.detection.data.writers import write_coco
 from tests.evaluation.toys import SIZE, Patches, brightness_model
@@ -29,7 +29,7 @@ def zeroed(data, start, end):
 
 def refused(folder, files):
     scenes = [(f"{n}.jpg", data, 240, 320, [(0, (1, 1, 9, 9))]) for n, data in enumerate(files)]
-    problems = Inspection.of(write_coco(folder, scenes)).problems
+    problems = inspect_dataset(write_coco(folder, scenes)).problems
     return sum(len(problem.items) for problem in problems if problem.is_fatal)
 
 
@@ -42,7 +42,7 @@ def test_a_jpeg_with_lost_pixels_is_damaged(tmp_path, options):
 
 
 @pytest.mark.parametrize("oddity", ["stray bytes", "scan parameters", "version"])
-def test_a_harmless_oddity_hides_no_damage(tmp_path, oddity):
+def test_a_harmless_warning_hides_no_damage(tmp_path, oddity):
     whole = {
         "stray bytes": jpeg().replace(b"\xff\xdb", b"\x01\x02\xff\xdb", 1),
         "scan parameters": jpeg().replace(b"\x03\x11\x00\x3f\x00", b"\x03\x11\x00\x00\x00", 1),
@@ -52,7 +52,7 @@ def test_a_harmless_oddity_hides_no_damage(tmp_path, oddity):
     assert refused(tmp_path, [whole, zeroed(whole, 0.5, 1), whole[: len(whole) // 2] + END]) == 2
 
 
-def test_the_oddities_of_sound_jpegs_are_no_damage(tmp_path):
+def test_unusual_but_intact_jpegs_are_accepted(tmp_path):
     whole, black = jpeg(), np.zeros((4, 4, 3), np.uint8)
     padded = [whole[:-2] + extra + END for extra in (b"\x01\x02\x03" * 9, bytes(3000))]
     others = [

@@ -15,23 +15,23 @@ def test_links_to_folders_are_followed_but_not_in_circles(tmp_path):
     assert list_images(tmp_path / "set") == [tmp_path / "set/a/1.png", tmp_path / "set/b/4.png"]
 
 
-def test_what_cannot_be_read_is_named_or_stops_if_it_is_needed(tmp_path, monkeypatch):
+def test_what_cannot_be_read_is_reported_or_raises_if_it_is_required(tmp_path, monkeypatch):
     (tmp_path / "1.png").touch()
     (tmp_path / "loop").symlink_to("loop")
     lock(monkeypatch, tmp_path / "lost+found")
     problems = []
-    assert list(visible_files(tmp_path, problems)) == [(tmp_path, ["1.png", "loop"])]
-    assert problems == [
+    assert list(visible_files(tmp_path, problems.append)) == [(tmp_path, ["1.png", "loop"])]
+    assert list(map(str, problems)) == [
         f"The link {tmp_path}/loop leads nowhere. It is left out.",
         f"The folder {tmp_path}/lost+found cannot be read: Permission denied. It is left out.",
     ]
     with pytest.raises(UserError, match="found cannot be read"):
-        list(visible_files(tmp_path, [], lambda place: place.name == "lost+found"))
+        list(visible_files(tmp_path, is_required=lambda place: place.name == "lost+found"))
     with pytest.raises(UserError, match="found cannot be read"):
         list(visible_files(tmp_path / "lost+found"))
 
 
-def test_our_own_output_and_run_folders_are_passed_over(tmp_path):
+def test_our_own_output_and_run_folders_are_skipped(tmp_path):
     names = "a/1.png", "a/drawn.png", "out/pictures/2.png", "run/run.json", "run/config.gin"
     for name in names:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,13 @@ from PIL import Image, ImageOps
 
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.image_header import read_header
-from keras_advrobust.io.images import decode_image, list_images, read_each, read_image, why_refused
+from keras_advrobust.io.images import (
+    decode_image,
+    explain_rejection,
+    list_images,
+    read_batch,
+    read_image,
+)
 
 
 @pytest.fixture
@@ -23,7 +29,9 @@ def served(tmp_path_factory):
     module, folder = tf.Module(), str(tmp_path_factory.mktemp("decoder"))
     module.decode = tf.function(decode_image, [tf.TensorSpec([], tf.string)], autograph=False)
     module.shapes = tf.function(
-        lambda batch: read_each(batch, lambda item: tf.shape(decode_image(item)), why_refused),
+        lambda batch: read_batch(
+            batch, lambda item: tf.shape(decode_image(item)), explain_rejection
+        ),
         [tf.TensorSpec([None], tf.string)],
         autograph=False,
     )
@@ -82,6 +90,11 @@ def test_only_a_real_exif_segment_turns_a_jpeg(picture, assert_read_as):
 def test_a_jpeg_may_have_padding_between_its_segments(picture, progressive, assert_read_as):
     content = encoded(picture, "jpeg", progressive=progressive)
     assert_read_as(content.replace(b"\xff\xdb", b"\xff\xff\xff\xdb", 1), as_pillow_shows(content))
+
+
+def test_a_jpeg_may_have_a_truncated_metadata_segment(picture, assert_read_as):
+    content = encoded(picture, "jpeg", exif=rotation(6))
+    assert_read_as(content[:2] + b"\xff\xee\0\x07Adobe" + content[2:], as_pillow_shows(content))
 
 
 def test_real_photos_have_the_sizes_that_pillow_gives(shared):
@@ -199,7 +212,7 @@ def test_every_format_becomes_rgb(picture, mode, kind, assert_read_as):
 
 
 @pytest.mark.parametrize("kept", [0, 20, -200])
-def test_a_truncated_file_is_named(picture, kept, tmp_path):
+def test_a_truncated_file_is_reported(picture, kept, tmp_path):
     path = tmp_path / "broken.jpg"
     picture.resize((200, 200)).save(path)
     path.write_bytes(path.read_bytes()[:kept])

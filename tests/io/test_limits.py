@@ -108,6 +108,11 @@ def test_zips_from_macos_and_powershell_keep_their_names(folder, tmp_path):
     assert (folder / "set/café.jpg").read_text() == "pixels"
 
 
+def test_a_tar_may_separate_folders_with_backslashes(folder, tmp_path):
+    archives.unpack(pack(tmp_path / "a.tar", ["set\\a.txt", "./b.txt"]), folder)
+    assert (folder / "set/a.txt").read_text() == (folder / "b.txt").read_text() == "text"
+
+
 def test_a_volume_that_claims_too_many_voxels_is_refused(tmp_path):
     path = tmp_path / "a.nii"
     sitk.WriteImage(sitk.GetImageFromArray(np.zeros((2, 2, 2), np.int16)), str(path))
@@ -135,7 +140,7 @@ def test_pickled_weights_are_refused_and_not_run(name, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_checkpoints_archive_is_held_to_its_folder(tmp_path):
+def test_a_checkpoints_archive_cannot_write_outside_its_folder(tmp_path):
     with pytest.raises(UserError, match="leaves its folder"):
         from_google_checkpoint(
             pack(tmp_path / "a.tar", ["../model.index"]), "advprop", (64, 64), EfficientDet

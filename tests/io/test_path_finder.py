@@ -32,6 +32,6 @@ def test_the_search_follows_links_and_names_what_it_cannot_read(tmp_path, monkey
     lock(monkeypatch, tmp_path / "set/lost+found")
     for name in "ab":
         (tmp_path / "set" / name).symlink_to(tmp_path / "disk")
-    problems = []
-    assert PathFinder(tmp_path / "set", problems).find("1.png") == str(tmp_path / "set/a/1.png")
-    assert "lost+found cannot be read" in problems[0]
+    finder = PathFinder(tmp_path / "set")
+    assert finder.find("1.png") == str(tmp_path / "set/a/1.png")
+    assert "lost+found cannot be read" in str(finder.problems[0])

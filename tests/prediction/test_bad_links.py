@@ -9,7 +9,7 @@ from tests.evaluation.toys import SIZE, Patches, brightness_model, write_boxes
 @pytest.mark.parametrize(
     "make", [lambda: Detector(Patches(2), {0: "a", 1: "b"}, SIZE), brightness_model]
 )
-def test_links_to_themselves_cost_no_answer(make, tmp_path):
+def test_links_to_themselves_do_not_stop_prediction(make, tmp_path):
     write_boxes(tmp_path, images=2)
     for name in "loop", "loop.png", "loop.mp4", "loop.nii", "loop.dcm":
         (tmp_path / name).symlink_to(name)
@@ -18,7 +18,7 @@ def test_links_to_themselves_cost_no_answer(make, tmp_path):
     assert "loop.png cannot be read" in records["loop.png"]["error"]
 
 
-def test_a_file_that_cannot_be_opened_costs_no_ct_answer(tmp_path, monkeypatch):
+def test_a_file_that_cannot_be_opened_does_not_stop_ct_prediction(tmp_path, monkeypatch):
     write_boxes(tmp_path, images=1)
     (tmp_path / "IM1").touch()
     open_path = Path.open

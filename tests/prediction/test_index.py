@@ -19,5 +19,5 @@ def test_the_inputs_of_an_index_are_predicted_wherever_they_lie(tmp_path):
     write_predictions(model, index, tmp_path / "out", pictures=False)
     records = json.loads((tmp_path / "out/predictions.json").read_text())
     assert [record["file"] for record in records] == ["a/1.png", outside.as_posix().lstrip("/")]
-    answers = [model.predict(path)["class_name"] for path in (inside, outside)]
-    assert [record["class_name"] for record in records] == answers
+    predicted = [model.predict(path)["class_name"] for path in (inside, outside)]
+    assert [record["class_name"] for record in records] == predicted

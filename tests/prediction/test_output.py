@@ -154,7 +154,7 @@ def test_a_command_that_cannot_start_keeps_the_earlier_output(tmp_path, out):
     assert contents(out) == before
 
 
-def test_a_video_that_is_cut_short_is_named_as_unfinished(tmp_path, out):
+def test_a_video_that_is_cut_short_is_reported_as_unfinished(tmp_path, out):
     class Frames(Scripted):
         def predict_files(self, paths):
             for number in range(2):

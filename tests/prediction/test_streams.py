@@ -99,7 +99,9 @@ def test_memory_does_not_grow_with_a_videos_length(detector, tmp_path):
     assert len(json.loads((tmp_path / "predictions.json").read_text())) == 150
 
 
-def test_a_picture_that_cannot_be_written_loses_no_answer(detector, tmp_path, caplog, monkeypatch):
+def test_a_picture_that_cannot_be_written_loses_no_prediction(
+    detector, tmp_path, caplog, monkeypatch
+):
     def refuse(*_):
         raise OSError("a side is too long")
 
@@ -120,7 +122,7 @@ def test_a_user_s_own_annotated_folder_is_not_written_to(detector, tmp_path):
     assert [path.read_bytes() for path in tmp_path.glob("annotated/*")] == [before]
 
 
-def test_ct_inputs_get_the_answers_in_a_folder_that_they_get_alone(tmp_path, monkeypatch):
+def test_ct_inputs_get_the_predictions_in_a_folder_that_they_get_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(inference, "BATCH", 4)
     layers = [keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2)]
     model = SliceClassifier(keras.Sequential(layers), ["clear", "opacity"], Preprocessing(8))

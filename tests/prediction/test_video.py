@@ -45,7 +45,7 @@ def test_a_video_that_cannot_be_written_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_bad_videos_are_named(tmp_path, caplog, monkeypatch):
+def test_bad_videos_are_reported(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     noise = np.random.randint(0, 256, (60, 32, 32, 3), np.uint8)
     avi, mp4 = (write_video(tmp_path / name, noise) for name in ("a.avi", "a.mp4"))

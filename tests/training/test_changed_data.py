@@ -57,8 +57,8 @@ def train_ct(data, run, epochs=1):
 
 def test_a_patients_split_does_not_depend_on_the_others(tmp_path):
     before = splits(write_patients(tmp_path / "here", range(300)))
-    shares = [list(before.values()).count(name) / 300 for name in ("train", "val", "test")]
-    assert shares == pytest.approx([0.7, 0.1, 0.2], abs=0.06)
+    fractions = [list(before.values()).count(name) / 300 for name in ("train", "val", "test")]
+    assert fractions == pytest.approx([0.7, 0.1, 0.2], abs=0.06)
     root = (tmp_path / "here").rename(tmp_path / "there")
     shutil.rmtree(root / "a/p10")
     del before["p10"]
@@ -151,7 +151,7 @@ def test_a_truncated_file_of_a_run_is_mended(tmp_path, name):
     np.testing.assert_equal(checkpointed(tmp_path), weights)
 
 
-def test_truncated_metrics_are_named(tmp_path):
+def test_truncated_metrics_are_reported(tmp_path):
     run_toy(tmp_path).metrics.write_text("{")
     with pytest.raises(UserError, match=r"metrics.json is damaged"):
         run_toy(tmp_path)
@@ -176,7 +176,7 @@ def test_an_index_may_list_one_input_that_is_gone(tmp_path, name):
     assert [name in message for message in data.unreadable] == [True]
 
 
-def test_series_that_share_a_large_file_are_told_apart(tmp_path):
+def test_series_that_share_a_large_file_are_distinguished(tmp_path):
     for number in range(6):
         folder = tmp_path / "ab"[number % 2] / str(number)
         writers.write_series(folder, writers.scan(number), patient=f"p{number}")

@@ -16,7 +16,7 @@ class Example(NamedTuple):
 
 
 Partner = Callable[[], Example]
-"""Loads another training example, drawn from the whole set."""
+"""Loads another random example from the whole training set."""
 
 
 class SampleAugmentation(Protocol):
@@ -26,7 +26,11 @@ class SampleAugmentation(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Mixup:
-    """Blends two images and their labels by a share from Beta(alpha, alpha)."""
+    """Blends two images and their labels.
+
+    Args:
+        alpha: The blending weight is sampled from Beta(alpha, alpha).
+    """
 
     alpha: float = 1.0
 
@@ -34,13 +38,17 @@ class Mixup:
         require_positive("Mixup.alpha", self.alpha)
 
     def __call__(self, example: Example, partner: Partner, seed: tf.Tensor) -> Example:
-        other, share = partner(), _beta(self.alpha, seed)
-        return Example(*(_blend(*pair, share) for pair in zip(example, other, strict=True)))
+        other, weight = partner(), _beta(self.alpha, seed)
+        return Example(*(_blend(*pair, weight) for pair in zip(example, other, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
 class CutOut:
-    """Blacks out a box at a random centre, whose sides are `relative_side` of the image's."""
+    """Blacks out a box at a random centre.
+
+    Args:
+        relative_side: The box's sides, as a fraction of the image's.
+    """
 
     relative_side: float = 0.5
 
@@ -51,7 +59,12 @@ class CutOut:
 
 @dataclasses.dataclass(frozen=True)
 class CutMix:
-    """With some probability, pastes a box from another image and mixes the labels by area."""
+    """Pastes a box from another image, and mixes the labels by area.
+
+    Args:
+        alpha: The box's fraction of the area is sampled from Beta(alpha, alpha).
+        probability: The probability that an image is changed.
+    """
 
     alpha: float = 1.0
     probability: float = 0.5
@@ -74,13 +87,17 @@ class CutMix:
 
 @dataclasses.dataclass(frozen=True)
 class FACT:
-    """Blends another image's Fourier amplitudes in, by a uniform share of up to `strength`."""
+    """Blends another image's Fourier amplitudes into the image, and keeps its phases.
+
+    Args:
+        strength: The blending weight is uniform from 0 to this.
+    """
 
     strength: float = 1.0
 
     def __call__(self, example: Example, partner: Partner, seed: tf.Tensor) -> Example:
-        share = self.strength * tf.random.stateless_uniform([], seed)
-        return example._replace(image=mix_amplitudes(example.image, partner().image, share))
+        weight = self.strength * tf.random.stateless_uniform([], seed)
+        return example._replace(image=mix_amplitudes(example.image, partner().image, weight))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,44 +127,24 @@ class APRS:
 
 @dataclasses.dataclass(frozen=True)
 class AutoAugment:
-    """The ImageNet policy. Its draws are not tied to the seed, so a resumed run gets others."""
+    """The ImageNet policy of Cubuk et al. (2019).
+
+    It is not seeded, so a resumed run augments differently.
+    """
 
     def __call__(self, example: Example, partner: Partner, seed: tf.Tensor) -> Example:
-        return example._replace(image=auto_augment(example.image))
+        policy = garden_ops().AutoAugment("reduced_imagenet")
+        return example._replace(image=_apply_to_uint8(policy.distort, example.image))
 
 
-def mix_amplitudes(image: tf.Tensor, other: tf.Tensor, share: float | tf.Tensor) -> tf.Tensor:
-    """Keeps the phases of `image` [H, W, C], and takes `share` of each amplitude from `other`."""
+def mix_amplitudes(image: tf.Tensor, other: tf.Tensor, weight: float | tf.Tensor) -> tf.Tensor:
+    """Keeps the phases of `image` [H, W, C], and blends in `other`'s amplitudes by `weight`."""
     own, others = (
         tf.signal.fft2d(tf.cast(tf.transpose(x, [2, 0, 1]), tf.complex64)) for x in (image, other)
     )
-    amplitude, phase = _blend(tf.abs(own), tf.abs(others), share), tf.math.angle(own)
+    amplitude, phase = _blend(tf.abs(own), tf.abs(others), weight), tf.math.angle(own)
     mixed = tf.signal.ifft2d(tf.complex(amplitude * tf.cos(phase), amplitude * tf.sin(phase)))
     return tf.clip_by_value(tf.transpose(tf.math.real(mixed), [1, 2, 0]), 0.0, 1.0)
-
-
-def _blend(own: tf.Tensor, other: tf.Tensor, share: float | tf.Tensor) -> tf.Tensor:
-    return (1 - share) * own + share * other
-
-
-def _beta(alpha: float, seed: tf.Tensor) -> tf.Tensor:
-    pair = tf.random.stateless_gamma([2], seed, alpha, dtype=tf.float64)
-    return tf.cast(pair[0] / tf.reduce_sum(pair), tf.float32)
-
-
-def _random_box(image: tf.Tensor, relative_side: float | tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """[H, W, 1]: ones in a box around a uniform centre, cut off at the border."""
-    centre = tf.random.stateless_uniform([2], seed)
-    rows, columns = (
-        tf.abs((tf.range(side, dtype=tf.float32) + 0.5) / side - centre[axis]) < relative_side / 2
-        for axis, side in enumerate(image.shape[:2])
-    )
-    return tf.cast(rows[:, None, None] & columns[None, :, None], tf.float32)
-
-
-def auto_augment(image: tf.Tensor) -> tf.Tensor:
-    """One of the 25 sub-policies that Cubuk et al. (2019) found on ImageNet."""
-    return _in_8_bits(garden_ops().AutoAugment("reduced_imagenet").distort, image)
 
 
 def distort(image: tf.Tensor, level: float, seed: tf.Tensor) -> tf.Tensor:
@@ -173,9 +170,28 @@ def distort(image: tf.Tensor, level: float, seed: tf.Tensor) -> tf.Tensor:
         ]
         return tf.switch_case(tf.cast(choice * len(distortions), tf.int32), distortions)
 
-    return _in_8_bits(apply_one, image)
+    return _apply_to_uint8(apply_one, image)
 
 
-def _in_8_bits(function: Callable[[tf.Tensor], tf.Tensor], image: tf.Tensor) -> tf.Tensor:
+def _blend(own: tf.Tensor, other: tf.Tensor, weight: float | tf.Tensor) -> tf.Tensor:
+    return (1 - weight) * own + weight * other
+
+
+def _beta(alpha: float, seed: tf.Tensor) -> tf.Tensor:
+    pair = tf.random.stateless_gamma([2], seed, alpha, dtype=tf.float64)
+    return tf.cast(pair[0] / tf.reduce_sum(pair), tf.float32)
+
+
+def _random_box(image: tf.Tensor, relative_side: float | tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """[H, W, 1]: ones in a box around a uniform centre, cut off at the border."""
+    centre = tf.random.stateless_uniform([2], seed)
+    rows, columns = (
+        tf.abs((tf.range(side, dtype=tf.float32) + 0.5) / side - centre[axis]) < relative_side / 2
+        for axis, side in enumerate(image.shape[:2])
+    )
+    return tf.cast(rows[:, None, None] & columns[None, :, None], tf.float32)
+
+
+def _apply_to_uint8(function: Callable[[tf.Tensor], tf.Tensor], image: tf.Tensor) -> tf.Tensor:
     pixels = function(tf.saturate_cast(tf.round(255 * image), tf.uint8))
     return tf.ensure_shape(tf.cast(pixels, tf.float32) / 255, image.shape)

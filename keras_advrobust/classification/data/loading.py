@@ -1,6 +1,5 @@
 """Turns one image, volume file or DICOM series into network input."""
 
-import contextlib
 import dataclasses
 import functools
 import io
@@ -10,19 +9,20 @@ from pathlib import Path
 import cv2
 import numpy as np
 import tensorflow as tf
-from PIL.TiffImagePlugin import TiffImageFile
 
 from keras_advrobust.classification.data.formats.volumes import read_volume
 from keras_advrobust.classification.data.inputs import TIFF_SUFFIXES, is_image, is_volume
 from keras_advrobust.classification.data.preprocessing import (
-    SIXTEEN_BIT_REFUSAL,
+    SIXTEEN_BIT_ERROR,
     Preprocessing,
     infer_encoding,
 )
 from keras_advrobust.errors import UserError
-from keras_advrobust.io.damage import require_complete
-from keras_advrobust.io.images import FORMATS, decode_png, is_sixteen_bit_png, refusal_in
+from keras_advrobust.io.damage import require_complete_jpeg
+from keras_advrobust.io.image_header import tiff_pixel_count
+from keras_advrobust.io.images import FORMATS, decode_png, is_sixteen_bit_png, rejection_reason
 from keras_advrobust.io.limits import MAX_PIXELS, TOO_MANY_PIXELS
+from keras_advrobust.io.problems import Problem, WithProblems
 
 _Converter = Callable[[Preprocessing, tf.Tensor], tf.Tensor]
 _CHANNELS_LAST = [None, None, None]
@@ -45,6 +45,7 @@ class OpenedInput:
     slices: Sequence[bytes | np.ndarray]
     slice_numbers: Sequence[int] = (0,)  # counted from the feet
     patient: str | None = None
+    problems: Sequence[Problem] = ()
 
     @property
     def is_encoded(self) -> bool:
@@ -53,55 +54,54 @@ class OpenedInput:
 
     def images(self, preprocessing: Preprocessing) -> np.ndarray:
         """float32 [slices, height, width, 3] in [0, 1]."""
-        convert = _traced(self.converter, preprocessing)
+        convert = _trace_converter(self.converter, preprocessing)
         try:
             return np.stack([convert(tf.constant(values)).numpy() for values in self.slices])
         except tf.errors.InvalidArgumentError as error:
-            if SIXTEEN_BIT_REFUSAL in error.message:
-                raise UserError(f"{self.path}: {SIXTEEN_BIT_REFUSAL}") from error
-            if refusal := refusal_in(error):
-                raise UserError(f"{self.path} {refusal}") from error
-            cure = "Replace or remove it" if is_image(self.path) else "Give one of these"
+            if SIXTEEN_BIT_ERROR in error.message:
+                raise UserError(f"{self.path}: {SIXTEEN_BIT_ERROR}") from error
+            if reason := rejection_reason(error):
+                raise UserError(f"{self.path} {reason}") from error
+            hint = "Replace or remove it" if is_image(self.path) else "Give one of these"
             raise UserError(
-                f"{self.path} is damaged, or is not TIFF, NIfTI, DICOM, {FORMATS}. {cure}."
+                f"{self.path} is damaged, or is not TIFF, NIfTI, DICOM, {FORMATS}. {hint}."
             ) from error
 
 
-def load_input(
-    path: Path, preprocessing: Preprocessing, problems: list[str] | None = None
-) -> np.ndarray:
-    """float32 [slices, height, width, 3] in [0, 1]. Remarks on the input go to `problems`."""
-    opened = open_input(path, preprocessing, [] if problems is None else problems)
-    return opened.images(preprocessing)
+def load_input(path: Path, preprocessing: Preprocessing) -> np.ndarray:
+    """Reads an input's selected slices as float32 [slices, height, width, 3] in [0, 1]."""
+    return open_input(path, preprocessing).images(preprocessing)
 
 
-def open_input(path: Path, preprocessing: Preprocessing, problems: list[str]) -> OpenedInput:
+def open_input(path: Path, preprocessing: Preprocessing) -> OpenedInput:
     if not is_volume(path):
         return _open_image(path)
-    volume = read_volume(path, problems)
-    numbers = preprocessing.select_slices(len(volume.hounsfield))
+    volume = read_volume(path)
+    numbers = preprocessing.select_slices(len(volume.hounsfield)).tolist()
     slices = list(volume.hounsfield[numbers].astype(np.float32))
-    return OpenedInput(
-        path, Preprocessing.from_hounsfield, slices, numbers.tolist(), volume.patient
-    )
+    converter = Preprocessing.from_hounsfield
+    return OpenedInput(path, converter, slices, numbers, volume.patient, volume.problems)
 
 
-def fit_to_images(
-    preprocessing: Preprocessing, paths: Sequence[Path], problems: list[str]
-) -> Preprocessing:
-    """Settles what 16-bit values mean from a sample of the images, unless it is already set."""
+def fit_encoding(
+    preprocessing: Preprocessing, paths: Sequence[Path]
+) -> WithProblems[Preprocessing]:
+    """Infers what 16-bit values mean from a sample of the images, unless that is already set."""
     if preprocessing.white_level is not None or preprocessing.hounsfield_offset is not None:
-        return preprocessing
+        return preprocessing, []
     sample = paths[:: max(1, len(paths) // _FILES_TO_INFER_FROM)]
     values = np.concatenate([_sixteen_bit_values(path) for path in sample])
     encoding = infer_encoding(values)
-    for name, value in encoding.items():
-        problems.append(
+    problems = [
+        Problem(
             f"The 16-bit images hold {values.min()} to {values.max()}, so they are read with "
-            f"Preprocessing.{name} = {value}. If that is wrong, set Preprocessing.white_level, or "
-            "Preprocessing.hounsfield_offset (1024 for HU + 1024) to apply the window."
+            f"Preprocessing.{name} = {value}",
+            hint="If that is wrong, set Preprocessing.white_level, or "
+            "Preprocessing.hounsfield_offset (1024 for HU + 1024) to apply the window.",
         )
-    return dataclasses.replace(preprocessing, **encoding)
+        for name, value in encoding.items()
+    ]
+    return dataclasses.replace(preprocessing, **encoding), problems
 
 
 def _open_image(path: Path) -> OpenedInput:
@@ -110,9 +110,9 @@ def _open_image(path: Path) -> OpenedInput:
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
     if path.suffix.lower() not in TIFF_SUFFIXES:
-        require_complete(path, encoded)
+        require_complete_jpeg(path, encoded)
         return OpenedInput(path, Preprocessing.from_bytes, [encoded])
-    values = decode_tiff(encoded, path)
+    values = _decode_tiff(encoded, path)
     if values.dtype == np.uint8:
         return OpenedInput(path, Preprocessing.from_pixels, [values])
     if values.dtype == np.uint16:
@@ -144,14 +144,16 @@ def _sixteen_bit_values(path: Path) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=32)
-def _traced(converter: _Converter, preprocessing: Preprocessing) -> Callable[..., tf.Tensor]:
+def _trace_converter(
+    converter: _Converter, preprocessing: Preprocessing
+) -> Callable[..., tf.Tensor]:
     function = tf.function(lambda values: converter(preprocessing, values), autograph=False)
     return function.get_concrete_function(_INPUT_SPECS[converter])
 
 
-def decode_tiff(encoded: bytes, path: Path) -> np.ndarray:
-    """[height, width, 1 or 3 (RGB)], in the file's own number type. `path` is for messages."""
-    if _pixel_count(encoded) > MAX_PIXELS:
+def _decode_tiff(encoded: bytes, path: Path) -> np.ndarray:
+    """Returns [height, width, 1 or 3 (RGB)] in the file's dtype. TensorFlow has no TIFF decoder."""
+    if tiff_pixel_count(io.BytesIO(encoded)) > MAX_PIXELS:  # OpenCV has its own limit too
         raise UserError(f"{path} {TOO_MANY_PIXELS}")
     try:
         data = np.frombuffer(encoded, np.uint8)
@@ -164,11 +166,3 @@ def decode_tiff(encoded: bytes, path: Path) -> np.ndarray:
         raise UserError(f"{path} has several pages. Save it as NIfTI, or one slice per file.")
     pixels = np.atleast_3d(pages[0])
     return pixels[..., 2::-1] if pixels.shape[-1] >= 3 else pixels[..., :1]
-
-
-def _pixel_count(encoded: bytes) -> int:
-    """From the header. 0 for the number types that only OpenCV reads, which has its own limit."""
-    with contextlib.suppress(SyntaxError, OSError, ValueError):
-        image = TiffImageFile(io.BytesIO(encoded))
-        return image.width * image.height
-    return 0

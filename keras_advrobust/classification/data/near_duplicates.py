@@ -7,11 +7,11 @@ from sklearn.neighbors import NearestNeighbors
 
 THUMBNAIL_SIDE = 32
 # Correlations between fingerprints; docs/ct-data.md has the measurements behind them.
-NEAR_DUPLICATE = 0.85
-# Grouping can be generous: a wrong link costs nothing, and a missed one leaks.
-_WORTH_GROUPING = 0.7
-# Links chain from patient to patient, and one huge group could not be split.
-_LARGEST_GROUP_SHARE, _LARGEST_GROUP_FLOOR = 0.05, 10
+_DUPLICATE_CORRELATION = 0.85
+# Lower for grouping: a wrong link does no harm, while a missed one causes a leak.
+_GROUPING_CORRELATION = 0.7
+# Groups are capped, because links chain from patient to patient into one huge group.
+_MAX_GROUP_FRACTION, _MAX_GROUP_FLOOR = 0.05, 10
 
 _BLUR_SIGMA = 2
 _SEARCH_DIMENSIONS = 48
@@ -21,7 +21,7 @@ _CHUNK = 2048
 
 def fingerprints(thumbnails: np.ndarray) -> np.ndarray:
     """From [slices, side, side] to float16 [slices, side²] of length 1, or 0 for a blank slice."""
-    # Without the coarse shape, which all chests share, the detail tells patients apart.
+    # A high-pass filter removes the coarse shape, which all chests share.
     detail = thumbnails - ndimage.gaussian_filter(thumbnails, _BLUR_SIGMA, axes=(1, 2))
     detail = detail.reshape(len(detail), -1)
     lengths = np.linalg.norm(detail, axis=1, keepdims=True)
@@ -30,15 +30,15 @@ def fingerprints(thumbnails: np.ndarray) -> np.ndarray:
 
 def has_near_duplicate(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
     """bool [queries]: whether any of the reference fingerprints is a near-duplicate."""
-    return _nearest(queries, references)[1].max(axis=1) >= NEAR_DUPLICATE
+    return _nearest(queries, references)[1].max(axis=1) >= _DUPLICATE_CORRELATION
 
 
 def group_similar(prints: np.ndarray) -> list[int]:
     """For each fingerprint, the first member of its group. The closest pairs are joined first."""
     neighbours, correlations = _nearest(prints, prints)
-    rows, columns = np.nonzero(correlations >= _WORTH_GROUPING)
+    rows, columns = np.nonzero(correlations >= _GROUPING_CORRELATION)
     order = np.argsort(-correlations[rows, columns], kind="stable")
-    largest = max(_LARGEST_GROUP_FLOOR, _LARGEST_GROUP_SHARE * len(prints))
+    largest = max(_MAX_GROUP_FLOOR, _MAX_GROUP_FRACTION * len(prints))
     groups = DisjointSet(range(len(prints)))
     for one, other in np.stack([rows, neighbours[rows, columns]], axis=1)[order].tolist():
         if groups.subset_size(one) + groups.subset_size(other) <= largest:

@@ -23,15 +23,16 @@ def training_batches(
 ) -> tf.data.Dataset:
     """Endless full batches of images and {"labels": probabilities [batch, classes], "indices"}.
 
-    The indices are places in `slices.samples`. Every draw depends only on the seed and on the
-    sample's place in the stream, however a batch is shared out.
+    The indices refer to `slices.samples`. Order and augmentation depend only on the seed and on a
+    sample's position in the stream, so they are the same after resuming and on any number of
+    workers. `augmentation` starts at `augment_from_step`.
     """
     first_position = first_step * batch_size
     first_epoch, already_seen = divmod(first_position, len(slices))
     first_augmented = augment_from_step * batch_size
-    load = _loader(slices)
+    load = _make_loader(slices)
 
-    def plan(epoch: tf.Tensor) -> tf.data.Dataset:
+    def epoch_samples(epoch: tf.Tensor) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(epoch_order(len(slices), seed, epoch))
 
     def load_flipped(index: tf.Tensor, flips: tf.Tensor) -> Example:
@@ -41,7 +42,7 @@ def training_batches(
         return Example(tf.ensure_shape(flipped, image.shape), target)
 
     def augment(augmentation: SampleAugmentation, example: Example, position: tf.Tensor) -> Example:
-        key = tf.stack([tf.constant(~seed, tf.int64), position])  # never one of `epoch_order`'s
+        key = tf.stack([tf.constant(~seed, tf.int64), position])  # ~ avoids `epoch_order`'s keys
         for_partner, for_flips, for_augmentation = tf.unstack(tf.random.split(key, 3))
 
         def partner() -> Example:
@@ -54,13 +55,13 @@ def training_batches(
             lambda: example,
         )
 
-    def prepare(position: tf.Tensor, planned: tuple[tf.Tensor, tf.Tensor]) -> tuple:
-        example = load_flipped(*planned)
+    def prepare(position: tf.Tensor, index_and_flips: tuple[tf.Tensor, tf.Tensor]) -> tuple:
+        example = load_flipped(*index_and_flips)
         if augmentation is not None:
             example = augment(augmentation, example, position)
-        return example.image, {"labels": example.target, "indices": planned[0]}
+        return example.image, {"labels": example.target, "indices": index_and_flips[0]}
 
-    samples = tf.data.Dataset.counter(first_epoch).flat_map(plan).skip(already_seen)
+    samples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_samples).skip(already_seen)
     samples = tf.data.Dataset.zip(tf.data.Dataset.counter(first_position), samples)
     samples, batch_size = worker_share(samples, batch_size, context)
     return (
@@ -73,22 +74,22 @@ def training_batches(
 def epoch_order(count: int, seed: int, epoch: int | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """An epoch's shuffled indices [count], and which of each image's axes to flip [count, 2]."""
     key = tf.stack([tf.constant(seed, tf.int64), epoch])
-    draws = tf.random.stateless_uniform([count, 3], key, dtype=tf.float64, alg="philox")
-    order = tf.argsort(draws[:, 0], stable=True)
-    return order, tf.gather(draws[:, 1:], order) < 0.5
+    uniforms = tf.random.stateless_uniform([count, 3], key, dtype=tf.float64, alg="philox")
+    order = tf.argsort(uniforms[:, 0], stable=True)
+    return order, tf.gather(uniforms[:, 1:], order) < 0.5
 
 
 def evaluation_batches(slices: SliceSet, batch_size: int) -> tf.data.Dataset:
     """Each slice once, in order, with int32 labels [batch]. The last batch may be smaller."""
     return (
         tf.data.Dataset.range(len(slices))
-        .map(_loader(slices), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        .map(_make_loader(slices), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
         .batch(batch_size)
         .prefetch(2)
     )
 
 
-def _loader(slices: SliceSet) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
+def _make_loader(slices: SliceSet) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
     keys = [_NOT_STORED if each.store_key is None else each.store_key for each in slices.samples]
     store_keys, labels = tf.constant(keys), tf.constant(slices.labels)
     paths = tf.constant([bytes(sample.path) for sample in slices.samples])

@@ -1,4 +1,4 @@
-"""The labelled slices of one split."""
+"""A CT data set in memory: its labelled slices, and where their pixels are."""
 
 import dataclasses
 import functools
@@ -14,10 +14,68 @@ import numpy as np
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.input_keys import Keys, keys_of_path
+from keras_advrobust.utils.subsets import subset_by_position
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """One slice of a volume, or one image."""
+
+    path: Path
+    slice_number: int  # counted from the feet; 0 for an image
+    label: int
+    study: str
+    patient: str  # where the data names none, a group of similar slices
+    store_key: int | None  # None for an image that the pipeline decodes itself
+
+
+@dataclasses.dataclass(frozen=True)
+class SliceSet:
+    """One split of a data set."""
+
+    samples: Sequence[Sample]
+    class_names: Sequence[str]
+    preprocessing: Preprocessing
+    store: "SliceStore"
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """int32 [slices]: indices into `class_names`."""
+        return np.array([sample.label for sample in self.samples], np.int32)
+
+    @property
+    def studies(self) -> list[str]:
+        return [sample.study for sample in self.samples]
+
+    @property
+    def patients(self) -> list[str]:
+        return [sample.patient for sample in self.samples]
+
+    @functools.cached_property
+    def inputs(self) -> list[tuple[Keys, int]]:
+        """The keys and the label of each file or series that the slices come from."""
+        labels = {sample.path: sample.label for sample in self.samples}
+        return [(keys_of_path(path), label) for path, label in labels.items()]
+
+    def input_keys(self) -> set[str]:
+        return {keys.content for keys, _ in self.inputs}
+
+    def subset(self, indices: Sequence[int]) -> "SliceSet":
+        return dataclasses.replace(self, samples=[self.samples[index] for index in indices])
+
+    def fixed_subset(self, count: int) -> "SliceSet":
+        """Up to `count` random slices in their order, the same in every run."""
+        return self.subset(subset_by_position(len(self), count))
 
 
 class SliceStore:
-    """A temporary file with no name, which leaves nothing behind even if the process is killed."""
+    """Keeps preprocessed slices on disk, so that a volume is decompressed only once.
+
+    The file has no name, so nothing is left behind even if the process is killed.
+    """
 
     def __init__(self, size: tuple[int, int]) -> None:
         self._size = size
@@ -46,51 +104,3 @@ class SliceStore:
         """float32 [height, width, 3]."""
         values = np.frombuffer(os.pread(self._file.fileno(), *self._extents[key]), np.float32)
         return np.broadcast_to(values.reshape(*self._size, -1), (*self._size, 3)).copy()
-
-
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    path: Path
-    slice_number: int  # counted from the feet; 0 for an image
-    label: int
-    study: str
-    patient: str  # where the data names none, a group of similar slices
-    store_key: int | None  # None for an image that the pipeline decodes itself
-
-
-@dataclasses.dataclass(frozen=True)
-class SliceSet:
-    samples: Sequence[Sample]
-    class_names: Sequence[str]
-    preprocessing: Preprocessing
-    store: SliceStore
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    @property
-    def labels(self) -> np.ndarray:
-        """int32 [slices]: indices into `class_names`."""
-        return np.array([sample.label for sample in self.samples], np.int32)
-
-    @property
-    def studies(self) -> list[str]:
-        return [sample.study for sample in self.samples]
-
-    @property
-    def patients(self) -> list[str]:
-        return [sample.patient for sample in self.samples]
-
-    @functools.cached_property
-    def inputs(self) -> list[tuple[Keys, int]]:
-        """The keys and the label of each file or series that the slices come from."""
-        labels = {sample.path: sample.label for sample in self.samples}
-        return [(keys_of_path(path), label) for path, label in labels.items()]
-
-    def input_keys(self) -> set[str]:
-        return {keys.content for keys, _ in self.inputs}
-
-    def at_most(self, count: int) -> "SliceSet":
-        """A fixed random part, in the same order, for a quick look."""
-        chosen = np.sort(np.random.RandomState(0).permutation(len(self))[:count])
-        return dataclasses.replace(self, samples=[self.samples[index] for index in chosen])

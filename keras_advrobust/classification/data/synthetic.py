@@ -13,9 +13,14 @@ _SLICES_PER_PATIENT = 3
 
 
 def generate_phantoms(folder: str = "data/phantoms", patients: int = 300) -> str:
-    """Writes the slices and their CSV index unless `folder` exists. Returns the index's path."""
+    """Writes the slices and their CSV index unless `folder` exists. Returns the index's path.
+
+    Args:
+        folder: Where to write them.
+        patients: The number of patients, each with three slices.
+    """
     if not Path(folder).exists():
-        random = np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         rows = [("path", "label", "patient", "split")]
         with atomic_path(Path(folder)) as draft:
             for patient in range(patients):
@@ -24,32 +29,30 @@ def generate_phantoms(folder: str = "data/phantoms", patients: int = 300) -> str
                 (draft / split / label).mkdir(parents=True, exist_ok=True)
                 for number in range(_SLICES_PER_PATIENT):
                     path = f"{split}/{label}/{patient:03}_{number}.png"
-                    _draw_slice(random, label == "opacity").save(draft / path)
+                    _draw_slice(rng, label == "opacity").save(draft / path)
                     rows.append((path, label, f"p{patient:03}", split))
             with (draft / "index.csv").open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows(rows)
     return str(Path(folder, "index.csv"))
 
 
-def _draw_slice(random: np.random.Generator, has_opacity: bool) -> Image.Image:
+def _draw_slice(rng: np.random.Generator, has_opacity: bool) -> Image.Image:
     picture = Image.new("L", (_SIDE, _SIDE))
     draw = ImageDraw.Draw(picture)
 
     def ellipse(centre: np.ndarray, radii: np.ndarray, grey: float) -> None:
         draw.ellipse([*(centre - radii), *(centre + radii)], round(grey))
 
-    middle = _SIDE / 2 + random.uniform(-6, 6, 2)
-    ellipse(middle, random.uniform((39, 32), (46, 42)), random.uniform(205, 235))
+    middle = _SIDE / 2 + rng.uniform(-6, 6, 2)
+    ellipse(middle, rng.uniform((39, 32), (46, 42)), rng.uniform(205, 235))
     for side in -1, 1:
-        lung = middle + np.array([side * 19, 0]) + random.uniform(-3, 3, 2)
-        ellipse(lung, random.uniform((14, 21), (18, 28)), random.uniform(15, 35))
+        lung = middle + np.array([side * 19, 0]) + rng.uniform(-3, 3, 2)
+        ellipse(lung, rng.uniform((14, 21), (18, 28)), rng.uniform(15, 35))
         if has_opacity:
-            centre = lung + random.uniform((-2, -8), (2, 8))
-            ellipse(centre, random.uniform((9, 12), (12, 17)), random.uniform(100, 130))
+            centre = lung + rng.uniform((-2, -8), (2, 8))
+            ellipse(centre, rng.uniform((9, 12), (12, 17)), rng.uniform(100, 130))
     for _ in range(40):  # vessels, ribs and gas, which make each slice unlike the others
-        spot = middle + random.uniform(-36, 36, 2)
-        ellipse(spot, random.uniform(1.5, 3.5, 2), random.choice([0, 255]))
+        spot = middle + rng.uniform(-36, 36, 2)
+        ellipse(spot, rng.uniform(1.5, 3.5, 2), rng.choice([0, 255]))
     smooth = np.asarray(picture.filter(ImageFilter.GaussianBlur(0.8)))
-    return Image.fromarray(
-        (smooth + random.normal(0, 6, smooth.shape)).clip(0, 255).astype("uint8")
-    )
+    return Image.fromarray((smooth + rng.normal(0, 6, smooth.shape)).clip(0, 255).astype("uint8"))

@@ -1,1 +1,5 @@
-"""Detection data: readers for COCO, Pascal VOC and TFRecord, and the training pipeline."""
+"""From label files to training batches for detection.
+
+`datasets` opens a data set, `layouts` chooses its reader from `formats`, and `samples` holds it in
+memory. `splits` makes and checks splits, `inspection` serves check_data, and `pipeline` batches.
+"""

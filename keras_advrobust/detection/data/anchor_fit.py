@@ -6,20 +6,20 @@ from keras_advrobust.detection.anchors import MATCH_IOU, RATIOS
 from keras_advrobust.detection.data.samples import DetectionSet
 from keras_advrobust.detection.models.fpn import LEVELS
 from keras_advrobust.detection.models.network import DetectionNetwork
-from keras_advrobust.io.problems import Problem, tell
+from keras_advrobust.io.problems import Problem
 from keras_advrobust.utils.terminal import log
 from keras_advrobust.utils.validation import height_and_width
 
 _SIDE_STEP = 32  # the backbone's largest stride
 _FINEST_STRIDE = 2 ** LEVELS[0]
-_SCALES = 2.0, 4.0
-_LEAST_RATIO_STEP = 1.5
+_SCALE_RANGE = 2.0, 4.0
+_MIN_RATIO_STEP = 1.5
 
 
 def fit_canvas(dataset: DetectionSet, image_size: int | tuple[int, int]) -> tuple[int, int]:
-    """For a side, the height and width of at most its square that show the images largest."""
+    """The (height, width) of at most `image_size`² pixels at which the images appear largest."""
     side, width = height_and_width(image_size)
-    if not isinstance(image_size, int):
+    if not isinstance(image_size, int):  # the user has chosen both sides
         return side, width
     sizes, counts = np.unique([image.size for image in dataset.images], axis=0, return_counts=True)
     steps = range(_SIDE_STEP, side**2 // _SIDE_STEP + 1, _SIDE_STEP)
@@ -38,33 +38,29 @@ def fit_anchors(
 ) -> None:
     """Sets `anchor_scale` by the smallest class's small boxes, and `anchor_ratios` by all boxes.
 
-    A network that was given other anchors than its usual ones keeps them.
+    A network whose anchors differ from its variant's defaults keeps them.
     """
     sides, classes, _ = _boxes_on_canvas(dataset, image_size)
-    usual_anchors = network.variants[network.variant].anchor_scale, RATIOS
-    if (network.anchor_scale, tuple(network.anchor_ratios)) != usual_anchors or not len(sides):
+    default_anchors = network.variants[network.variant].anchor_scale, RATIOS
+    if (network.anchor_scale, tuple(network.anchor_ratios)) != default_anchors or not len(sides):
         return
     sizes = np.sqrt(sides.prod(1))
     small = min(np.quantile(sizes[classes == index], 0.1) for index in np.unique(classes))
-    scale = float(np.clip(round(4 * small / _FINEST_STRIDE) / 4, *_SCALES))
-    tall, usual, wide = np.quantile(sides[:, 1] / sides[:, 0], [0.1, 0.5, 0.9])
-    tall, wide = min(tall, usual / _LEAST_RATIO_STEP), max(wide, usual * _LEAST_RATIO_STEP)
-    ratios = tuple(float(f"{ratio:.2g}") for ratio in (usual, wide, tall))
+    scale = float(np.clip(round(4 * small / _FINEST_STRIDE) / 4, *_SCALE_RANGE))
+    tall, median, wide = np.quantile(sides[:, 1] / sides[:, 0], [0.1, 0.5, 0.9])
+    tall, wide = min(tall, median / _MIN_RATIO_STEP), max(wide, median * _MIN_RATIO_STEP)
+    ratios = tuple(float(f"{ratio:.2g}") for ratio in (median, wide, tall))
     network.anchor_scale, network.anchor_ratios = scale, ratios
     log.info(f"The anchors that suit the boxes have scale {scale:g} and ratios {ratios}.")
-
-
-def warn_of_unfit_boxes(
-    dataset: DetectionSet, anchors: np.ndarray, image_size: tuple[int, int]
-) -> None:
-    """`anchors` [A, 4] are the network's for `image_size`."""
-    tell(unfit_boxes(dataset, anchors, image_size))
 
 
 def unfit_boxes(
     dataset: DetectionSet, anchors: np.ndarray, image_size: tuple[int, int]
 ) -> list[Problem]:
-    """Such a box trains only its nearest anchor, and is seldom found."""
+    """Finds the boxes that match none of `anchors` [A, 4], which are those for `image_size`.
+
+    Such a box trains only its nearest anchor, and is seldom detected.
+    """
     sides, _, owners = _boxes_on_canvas(dataset, image_size)
     shapes = np.unique((anchors[:, 2:] - anchors[:, :2]).round(1), axis=0)
     unfit = best_overlaps(sides, shapes) < MATCH_IOU
@@ -72,15 +68,15 @@ def unfit_boxes(
     size = f"{image_size[1]}×{image_size[0]}"
     return [
         Problem(
-            f"{dataset.origin}: at {size}, {rows.sum()} of {len(rows)} boxes {fault}",
+            f"{dataset.origin}: at {size}, {rows.sum()} of {len(rows)} boxes {reason}",
             [dataset.images[owner].name for owner in np.unique(owners[rows])],
-            cure,
+            hint,
         )
-        for rows, fault, cure in [
+        for rows, reason, hint in [
             (
                 unfit & small,
                 "are too small for every anchor",
-                "If they matter, raise IMAGE_SIZE or lower the network's anchor_scale.",
+                "If they matter, raise `image_size` or lower the network's anchor_scale.",
             ),
             (
                 unfit & ~small,

@@ -35,20 +35,21 @@ def auto_augment(image: tf.Tensor, boxes: tf.Tensor, seed: tf.Tensor) -> Labelle
 def apply_steps(
     steps: Sequence[Step], image: tf.Tensor, boxes: tf.Tensor, seed: tf.Tensor
 ) -> Labelled:
+    """Applies each step of a sub-policy with its probability."""
     for number, (name, probability, magnitude) in enumerate(steps):
         if not probability:
             continue
         count = 4 + tf.shape(boxes)[0]
-        draws = tf.random.stateless_uniform([count], tf.random.fold_in(seed, number))
+        uniforms = tf.random.stateless_uniform([count], tf.random.fold_in(seed, number))
         strength = magnitude / 10
-        signed = tf.where(draws[0] < 0.5, strength, -strength)
-        if name == "TranslateY_Only_BBoxes":  # each box has a third of the chance to itself
-            chosen = tf.boolean_mask(boxes, draws[4:] < probability / 3)
-            image = _shift_contents(image, chosen, 120 * signed * _pixel(image))
+        signed = tf.where(uniforms[0] < 0.5, strength, -strength)
+        if name == "TranslateY_Only_BBoxes":  # applied to each box with a third of the probability
+            chosen = tf.boolean_mask(boxes, uniforms[4:] < probability / 3)
+            image = _shift_contents(image, chosen, 120 * signed * _scale(image))
         else:
             image, boxes = tf.cond(
-                draws[1] < probability,
-                functools.partial(_apply, name, image, boxes, strength, signed, draws[2:4]),
+                uniforms[1] < probability,
+                functools.partial(_apply, name, image, boxes, strength, signed, uniforms[2:4]),
                 functools.partial(tuple, (image, boxes)),
             )
     return tf.ensure_shape(image, [None, None, 3]), boxes
@@ -60,7 +61,7 @@ def _apply(
     boxes: tf.Tensor,
     strength: float,
     signed: tf.Tensor,
-    place: tf.Tensor,
+    point: tf.Tensor,
 ) -> Labelled:
     match name:
         case "Equalize":
@@ -68,9 +69,9 @@ def _apply(
         case "Color":
             return garden_ops().color(image, 0.1 + 1.8 * strength), boxes
         case "Cutout":
-            return _cut_out(image, place * _size(image), 100 * strength * _pixel(image)), boxes
+            return _cut_out(image, point * _size(image), 100 * strength * _scale(image)), boxes
         case "TranslateX_BBox":
-            shift = tf.round(250 * signed * _pixel(image))
+            shift = tf.round(250 * signed * _scale(image))
             return _warp(image, boxes, tf.eye(2), tf.stack([0.0, shift]))
         case "ShearX_BBox":
             return _warp(image, boxes, tf.stack([[1.0, 0.0], [0.3 * signed, 1.0]]), tf.zeros(2))
@@ -125,6 +126,6 @@ def _size(image: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.shape(image)[:2], tf.float32)
 
 
-def _pixel(image: tf.Tensor) -> tf.Tensor:
-    """One of the policy's pixels, in the image's."""
+def _scale(image: tf.Tensor) -> tf.Tensor:
+    """Converts the policy's distances, which are for COCO's image size, to this image's pixels."""
     return tf.reduce_max(_size(image)) / _COCO_SIDE

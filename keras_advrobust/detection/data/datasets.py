@@ -1,49 +1,49 @@
-"""Opens the right split of a data set for training, validation or evaluation."""
+"""Opens a detection data set for training or evaluation."""
 
-import collections
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
-from keras_advrobust.detection.data.layouts import find_splits
-from keras_advrobust.detection.data.samples import DetectionSet, Readers
-from keras_advrobust.detection.data.splits import compare_splits, copies, unlisted_images
+from keras_advrobust.detection.data.layouts import Layout, find_layout
+from keras_advrobust.detection.data.samples import DetectionSet, concatenate
+from keras_advrobust.detection.data.splits import check_splits, find_unlisted_images, hold_out
 from keras_advrobust.errors import UserError
-from keras_advrobust.io.damage import are_too_many
+from keras_advrobust.io.damage import too_many_unreadable
 from keras_advrobust.io.input_keys import unseen_indices
-from keras_advrobust.io.problems import Problem, tell, unreadable_names
-from keras_advrobust.io.split_names import WHOLE, split_of
+from keras_advrobust.io.problems import Problem, report_problems, unreadable_names
+from keras_advrobust.io.split_names import UNSPLIT, guess_split
 from keras_advrobust.utils.files import AnyPath
 from keras_advrobust.utils.terminal import log
-
-_HELD_OUT_SHARE = 0.15
-_HELD_OUT_LIMIT = 5000
 
 
 def open_for_training(
     data: AnyPath | str, val_data: AnyPath | str | None = None, images: AnyPath | None = None
 ) -> tuple[DetectionSet, DetectionSet]:
-    """The training and validation sets, with the training set's classes.
+    """Reads and checks the training and validation sets. Both get the training set's classes.
 
-    Without a validation split, a fixed part of the training set is held out. A test split is
-    never used in its place. Warns of what the checks find, and stops at what is fatal. A few
-    unreadable images are left out, and named in the sets' `problems`.
+    Problems are logged, and a fatal one raises UserError. A few unreadable images are left out.
+
+    Args:
+        data: A label file, a folder or an archive, or TFRecords in a bucket or by a pattern.
+        val_data: A validation set to use instead of the val split. With neither, a fixed part of
+            the training set is held out. The test split is never used.
+        images: The image folder, if the images are not near the labels.
     """
-    readers = find_splits(data, images)
-    read_training = _training_reader(readers, data)
-    if val_data is not None or ("train" in readers and "val" in readers):
-        # The smaller set comes first, so that a fault in it shows at once.
-        validation = _usable(_open_val_data(val_data, images) if val_data else readers["val"]())
-        training = _usable(read_training())
+    layout = _open_layout(data, images)
+    training_split = layout.choose("train")
+    if val_data is not None or {"train", "val"} <= layout.splits.keys():
+        # The smaller set is read first, so that an error in it shows at once.
+        validation = _validate(_read_val_data(val_data, images) if val_data else layout.read("val"))
+        training = _validate(layout.read(training_split))
     else:
-        training, validation = _hold_out(_usable(read_training()))
+        training, validation = hold_out(_validate(layout.read(training_split)))
     if not any(training.class_counts().values()):
         raise UserError(f"{training.origin} has no boxes to train on.")
-    tell(compare_splits({"train": training, "val": validation}))
-    if "test" not in readers:  # whose images, unread, may share the folder
-        tell(unlisted_images([training, validation]))
+    report_problems(check_splits({"train": training, "val": validation}))
+    if "test" not in layout.splits:  # its images are not read here, and would seem unlisted
+        report_problems(find_unlisted_images([training, validation]))
     validation = validation.with_classes(training.classes)
     if not any(validation.class_counts().values()):
-        raise UserError(f"{validation.origin} has no boxes to validate on. Give --val_data.")
+        raise UserError(f"{validation.origin} has no boxes to validate on. Give `val_data`.")
     return training, validation
 
 
@@ -53,109 +53,71 @@ def open_for_evaluation(
     images: AnyPath | None = None,
     trained_on: Collection[str] = (),
 ) -> DetectionSet:
-    """The named split. By default the test split, or else the validation one, or the whole set.
+    """Reads and checks one split: by default test, or else val, or else the whole set.
 
     Images whose keys are in `trained_on` are left out, unless `split` is train or all.
     """
-    readers = find_splits(data, images)
-    split = split or next((name for name in ("test", "val") if name in readers), None)
-    dataset = read_split(readers, split, data, _usable)
-    if (split and split_of(split) in ("train", "trainval", WHOLE)) or not trained_on:
+    layout = _open_layout(data, images)
+    split = split or next((name for name in ("test", "val") if name in layout.splits), None)
+    dataset = read_split(layout, split)
+    if (split and guess_split(split) in ("train", "trainval", UNSPLIT)) or not trained_on:
         return dataset
-    keys, remarks = [image.keys for image in dataset.images], list[str]()
-    unseen = unseen_indices(keys, trained_on, dataset.origin, remarks)
-    return dataset.subset(unseen, dataset.origin).with_remarks(remarks)
+    unseen, problems = unseen_indices([x.keys for x in dataset.images], trained_on, dataset.origin)
+    return dataset.subset(unseen, dataset.origin).with_warnings(problems)
 
 
-def read_split(
-    readers: Readers,
-    split: str | None,
-    data: AnyPath | str,
-    check: Callable[[DetectionSet], DetectionSet] = lambda dataset: dataset,
-) -> DetectionSet:
-    """Makes a missing train or val split as training does. None is whatever training reads."""
+def read_split(layout: Layout, split: str | None, validate: bool = True) -> DetectionSet:
+    """Makes a missing train or val split as training does. None is all that training reads."""
+
+    def read(name: str) -> DetectionSet:
+        dataset = layout.read(name)
+        return _validate(dataset) if validate else dataset
+
     if split is None:
-        return check(_training_reader(readers, data)())
-    name = split_of(split)
-    if name in readers and name != WHOLE:
-        return check(readers[name]())
-    if split == WHOLE:
-        return check(_pick(readers, WHOLE, data)())
+        return read(layout.choose("train"))
+    if split == UNSPLIT:
+        names = layout.split_names
+        disjoint = [name for name in names if name != "val" or "trainval" not in names]
+        return concatenate([read(name) for name in disjoint], str(layout.data))
+    name = guess_split(split)
+    if name in layout.splits and name != UNSPLIT:
+        return read(name)
     if name in ("train", "val"):
-        return _hold_out(check(_training_reader(readers, data)()))[name == "val"]
-    raise UserError(f"{data} has no split '{split}', only: {', '.join(readers)}.")
+        return hold_out(read(layout.choose("train")))[name == "val"]
+    raise layout.missing_split_error(split)
 
 
-def _open_val_data(val_data: AnyPath | str, images: AnyPath | None) -> DetectionSet:
-    """`images` is the training images' folder, which may or may not hold these too."""
+def _open_layout(data: AnyPath | str, images: AnyPath | None) -> Layout:
+    layout = find_layout(data, images)
+    log.info(layout.describe({name: layout.splits[name].origin for name in layout.split_names}))
+    return layout
+
+
+def _read_val_data(val_data: AnyPath | str, images: AnyPath | None) -> DetectionSet:
+    """Looks for the images near the labels first, and then in the training set's `images`."""
     try:
-        return _pick(find_splits(val_data), "val", val_data)()
+        layout = _open_layout(val_data, None)
+        return layout.read(layout.choose("val"))
     except UserError:
         if images is None:
             raise
-        return _pick(find_splits(val_data, images), "val", val_data)()
+        layout = _open_layout(val_data, images)
+        return layout.read(layout.choose("val"))
 
 
-def _training_reader(readers: Readers, data: AnyPath | str) -> Callable[[], DetectionSet]:
-    if "train" not in readers and "trainval" in readers:
-        return readers["trainval"]
-    return _pick(readers, "train", data)
-
-
-def _pick(readers: Readers, split: str, data: AnyPath | str) -> Callable[[], DetectionSet]:
-    """The reader of `split`, or the only one there is."""
-    if split in readers:
-        return readers[split]
-    if len(readers) == 1:
-        return next(iter(readers.values()))
-    raise UserError(f"{data} has no split '{split}', only: {', '.join(readers)}.")
-
-
-def _hold_out(dataset: DetectionSet) -> tuple[DetectionSet, DetectionSet]:
-    """Splits by the images' keys, so that neither seed nor location changes the result."""
-    if len(dataset) < 2:
-        raise UserError(f"{dataset.origin} has one image, too few to split. Give --val_data.")
-    order = sorted(range(len(dataset)), key=lambda index: dataset.images[index].key)
-    count = min(max(1, round(_HELD_OUT_SHARE * len(dataset))), _HELD_OUT_LIMIT)
-    held: set[int] = set()
-    families = _families(dataset, order)
-    for family in families:
-        if len(held) + len(family) <= count:
-            held.update(family)
-    if not held:  # every family is too large
-        smallest = min(families, key=len)
-        held.update(smallest if len(families) > 1 else order[:count])
-    log.info(
-        f"For want of a separate set, {len(held)} images of {dataset.origin} serve to validate."
-    )
-    return (
-        dataset.subset(sorted(set(order) - held), dataset.origin),
-        dataset.subset(sorted(held), f"the held-out part of {dataset.origin}"),
-    )
-
-
-def _families(dataset: DetectionSet, order: list[int]) -> list[list[int]]:
-    """Copies of a file belong together, as do Roboflow's augmented versions of a photo."""
-    first_copy = {index: group[0][1] for group in copies([dataset]) for _, index in group}
-    families = collections.defaultdict(list)
-    for index in order:
-        first = first_copy.get(index, index)
-        photo, is_version, _ = dataset.images[first].file_name.partition(".rf.")
-        families[photo if is_version else first].append(index)
-    return list(families.values())
-
-
-def _usable(dataset: DetectionSet) -> DetectionSet:
-    """The set without its unreadable images, unless they are too many. Tells of each problem."""
+def _validate(dataset: DetectionSet) -> DetectionSet:
+    """Decodes every image, leaves out a few unreadable ones, and reports the set's problems."""
     total = len(dataset) + len(unreadable_names(dataset.problems))
-    tell(problem for problem in _excused(dataset.problems, total) if problem.is_fatal)
+    # Stop before the slow decoding if the labels already have a fatal problem.
+    report_problems(x for x in _tolerate_few_unreadable(dataset.problems, total) if x.is_fatal)
     dataset = dataset.without_damaged_images()
-    problems = _excused(dataset.problems, total)
-    return dataclasses.replace(dataset, problems=()).with_problems(problems)
+    problems = _tolerate_few_unreadable(dataset.problems, total)
+    return dataclasses.replace(dataset, problems=()).with_warnings(problems)
 
 
-def _excused(problems: Sequence[Problem], total: int) -> list[Problem]:
-    if are_too_many(len(unreadable_names(problems)), total):
+def _tolerate_few_unreadable(problems: Sequence[Problem], total: int) -> list[Problem]:
+    """Makes unreadable images a warning, unless they are too many of the `total`."""
+    if too_many_unreadable(len(unreadable_names(problems)), total):
         return list(problems)
     return [
         dataclasses.replace(each, text=f"{each.text}, which are left out", is_fatal=False)

@@ -1,4 +1,4 @@
-"""Knows label files by their content, so that none is passed over in silence."""
+"""Recognizes label files of any format by their content, so that none is skipped silently."""
 
 import collections
 import contextlib
@@ -6,84 +6,18 @@ import functools
 import os
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from keras_advrobust.detection.data.formats.base import Splits
 from keras_advrobust.detection.data.formats.tfrecord import is_record_name
 from keras_advrobust.errors import UserError
-from keras_advrobust.io.folders import SYSTEM_FOLDERS, Listing, list_folder, visible_files
+from keras_advrobust.io.folders import is_system_folder, visible_files
 from keras_advrobust.io.images import IMAGE_SUFFIXES, is_image_name
-from keras_advrobust.io.problems import Problem
-from keras_advrobust.io.split_names import WHOLE, split_named, split_of
+from keras_advrobust.io.problems import Problem, WithProblems
+from keras_advrobust.io.split_names import UNSPLIT, guess_split, parse_split
 
-
-def subfolders(folder: Path) -> list[Path]:
-    """Without links that lead back up."""
-    children = [folder / name for name in _listing(folder).folders]
-    above = {os.path.realpath(place) for place in (folder, *folder.parents)}
-    return [c for c in children if not (os.path.islink(c) and os.path.realpath(c) in above)]  # noqa: PTH114
-
-
-def files_in(folder: Path, *endings: str) -> list[Path]:
-    """The files with one of the lower-case endings, in any letter case."""
-    return [folder / name for name in _listing(folder).files if name.lower().endswith(endings)]
-
-
-def subfolder(folder: Path, name: str) -> Path | None:
-    """In any letter case, unless `folder` may be entered but not listed, as home folders are."""
-    try:
-        names = _listing(folder).folders
-    except UserError:
-        names = [name] if os.path.isdir(folder / name) else []  # noqa: PTH112
-    return next((folder / each for each in names if each.lower() == name.lower()), None)
-
-
-def image_names(folder: Path) -> list[str]:
-    """None if the folder cannot be listed, since callers only look around."""
-    try:
-        return list(filter(is_image_name, _listing(folder).files))
-    except UserError:
-        return []
-
-
-def files_under(
-    folder: Path, notes: list[str], is_needed: Callable[[Path], bool] = lambda place: False
-) -> Iterator[str]:
-    """The files at any depth, by their paths from `folder`. See `visible_files`."""
-    for place, names in visible_files(folder, notes, is_needed):
-        prefix = "".join(f"{part}/" for part in place.relative_to(folder).parts)
-        yield from (prefix + name for name in names)
-
-
-def listing_fault(folder: Path) -> str:
-    """Empty if the folder can be listed."""
-    try:
-        _listing(folder)
-    except UserError as error:
-        return str(error)
-    return ""
-
-
-def is_label_folder(folder: Path) -> bool:
-    return folder.name.lower() in ("annotations", "annotation", "annots", "labels", "label")
-
-
-def may_hold_data(folder: Path) -> bool:
-    return folder.name.lower() not in SYSTEM_FOLDERS
-
-
-def as_problems(notes: list[str]) -> list[Problem]:
-    """What the walk could not read."""
-    return [Problem(note.removesuffix(".")) for note in notes]
-
-
-def _listing(folder: Path) -> Listing:
-    """An export without its images has no folder for them, which is not an unreadable one."""
-    return list_folder(folder) if os.path.isdir(folder) else Listing([], [])  # noqa: PTH112
-
-
-_GLANCE_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 16
 _BLANKS = BOM_UTF8 + b" \t\r\n"
 _SUFFIXES = (".json", ".jsonl", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".data")
 _NUMBER = r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?"
@@ -98,64 +32,69 @@ _JSON_KEY = re.compile(
 _XML_TAG = re.compile(r"<(?:\w+:)?(?:annotations?|bndbox|box)[\s>/]")
 
 
-def glance(path: Path) -> str:
+def find_unread_files(folder: Path, splits: Splits) -> WithProblems[list[str]]:
+    """The label files under `folder` that no split reads. Unreadable folders are the problems.
+
+    Raises UserError if an unreadable folder's name suggests that it holds labels or a split.
+    """
+    read = _by_folder(_files_read(splits))
+    label_ancestors = {Path(os.path.realpath(folder))}
+    label_ancestors.update(above for place in read for above in (Path(place), *Path(place).parents))
+
+    def is_required(place: Path) -> bool:
+        defines_splits = guess_split(place.name) != UNSPLIT or place.name.lower() == "imagesets"
+        has_labels = is_label_folder(place) or is_label_folder(place.parent)
+        is_near = place.parent.resolve() in label_ancestors
+        return (defines_splits or has_labels) and is_near and not is_system_folder(place)
+
+    problems: list[Problem] = []
+    unread, kinds = [], (_holds_boxes, _is_split_list, _is_failed_export)
+    for place, names in visible_files(folder, problems.append, is_required):
+        known = read[os.path.realpath(place)]
+        others = (place / name for name in names if not (name in known or is_image_name(name)))
+        unread += [str(path) for path in others if any(is_such(path) for is_such in kinds)]
+        known.update(names)  # a link may lead here again
+    return unread, problems
+
+
+def find_box_files(folder: Path) -> Iterator[Path]:
+    """Yields the files at any depth that seem to hold boxes. Only the usual suffixes are tried."""
+    for place, names in visible_files(folder):
+        usual = (name for name in names if name.lower().endswith(_SUFFIXES) or is_record_name(name))
+        yield from filter(_holds_boxes, (place / name for name in usual))
+
+
+def is_label_folder(folder: Path) -> bool:
+    return folder.name.lower() in ("annotations", "annotation", "annots", "labels", "label")
+
+
+def peek_text(path: Path) -> str:
     """The start and the end of a file in lower case. ASCII reads the same in any encoding."""
     with path.open("rb") as file:
-        data = file.read(_GLANCE_BYTES)
-        if len(data) == _GLANCE_BYTES:
-            file.seek(max(_GLANCE_BYTES, path.stat().st_size - _GLANCE_BYTES))
+        data = file.read(_HEAD_BYTES)
+        if len(data) == _HEAD_BYTES:
+            file.seek(max(_HEAD_BYTES, path.stat().st_size - _HEAD_BYTES))
             data += file.read()
     return data.replace(b"\0", b"").decode("ascii", "ignore").lower()
 
 
 def is_blank(path: Path) -> bool:
     size = path.stat().st_size
-    return not size or (size < _GLANCE_BYTES and not path.read_bytes().strip(_BLANKS))
+    return not size or (size < _HEAD_BYTES and not path.read_bytes().strip(_BLANKS))
 
 
 def starts_as_yolo(path: Path) -> bool:
-    return any(map(_YOLO_LINE.fullmatch, _first_lines(glance(path))[:1]))
+    return any(map(_YOLO_LINE.fullmatch, _first_lines(peek_text(path))[:1]))
 
 
 def lists_images(path: Path) -> bool:
-    return any(map(_IMAGE_NAME.search, _first_lines(glance(path))[:1]))
+    return any(map(_IMAGE_NAME.search, _first_lines(peek_text(path))[:1]))
 
 
-def box_files(folder: Path) -> Iterator[Path]:
-    """A quick search at any depth, by the usual suffixes, for a folder that may hold CT instead."""
-    for place, names in visible_files(folder, []):
-        usual = (name for name in names if name.lower().endswith(_SUFFIXES) or is_record_name(name))
-        yield from filter(_holds_boxes, (place / name for name in usual))
-
-
-def unread_files(folder: Path, splits: Splits) -> tuple[list[str], list[Problem]]:
-    """The label files under `folder` that no split reads, and the folders that cannot be read.
-
-    Raises if such a folder lies among the labels, and by its name could change them or the splits.
-    """
-    read = _by_folder(_files_of(splits))
-    homes = {Path(os.path.realpath(folder))}
-    homes.update(above for place in read for above in (Path(place), *Path(place).parents))
-
-    def is_needed(place: Path) -> bool:
-        decides = split_of(place.name) != WHOLE or place.name.lower() == "imagesets"
-        has_labels = is_label_folder(place) or is_label_folder(place.parent)
-        return (decides or has_labels) and may_hold_data(place) and place.parent.resolve() in homes
-
-    notes: list[str] = []
-    unread, kinds = [], (_holds_boxes, _is_list, _is_failed_export)
-    for place, names in visible_files(folder, notes, is_needed):
-        known = read[os.path.realpath(place)]
-        others = (place / name for name in names if not (name in known or is_image_name(name)))
-        unread += [str(path) for path in others if any(is_such(path) for is_such in kinds)]
-        known.update(names)  # a link may lead here again
-    return unread, as_problems(notes)
-
-
-def _files_of(splits: Splits) -> Iterator[Path | str]:
+def _files_read(splits: Splits) -> Iterator[Path | str]:
     for name, split in splits.items():
         if name != "trainval" or "train" not in splits:
-            with contextlib.suppress(UserError):  # which stops whoever reads that split
+            with contextlib.suppress(UserError):  # raised again if that split is read
                 yield from split.files()
 
 
@@ -170,20 +109,20 @@ def _is_failed_export(path: Path) -> bool:
     return path.suffix.lower() in (".json", ".xml", ".csv", ".tsv") and is_blank(path)
 
 
-def _is_list(path: Path) -> bool:
-    """Whether it lists images, as a split's file does. Pascal VOC has lists for other tasks too."""
+def _is_split_list(path: Path) -> bool:
+    """Whether it lists the images of a split. Pascal VOC's lists for other tasks do not count."""
     is_other_task = path.parent.name.lower() in ("segmentation", "layout", "action")
     if path.suffix.lower() != ".txt" or is_other_task or is_blank(path):
         return False
-    return bool(split_named(path.stem)) or lists_images(path)
+    return bool(parse_split(path.stem)) or lists_images(path)
 
 
 def _holds_boxes(path: Path) -> bool:
-    """In any tool's format, and under any name. One that cannot be opened goes by its suffix."""
+    """Guesses from the content, for any tool. A file that cannot be opened goes by its suffix."""
     if is_record_name(path.name):
         return True
     try:
-        text = glance(path).strip() if path.stat().st_size else ""
+        text = peek_text(path).strip() if path.stat().st_size else ""
     except OSError:
         return path.name.lower().endswith(_SUFFIXES)
     if not text or re.search(r"[\x01-\x08]", text[:1000]):  # binary

@@ -1,44 +1,74 @@
-"""Works out the format and the splits of whatever `--data` names."""
+"""Works out the label format and the splits of a data path, without reading the images.
+
+Each `_in_*` function returns the splits that it finds in one kind of place, or an empty dict.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from keras_advrobust.detection.data.formats import tfrecord, voc, yolo, yolo_config
-from keras_advrobust.detection.data.formats.base import SplitLabels, Splits, root_tag
-from keras_advrobust.detection.data.formats.box_table import (
-    is_bare_table,
-    is_box_table,
-    table_splits,
+from keras_advrobust.detection.data.formats import (
+    box_table,
+    coco,
+    cvat,
+    tfrecord,
+    voc,
+    yolo,
+    yolo_config,
 )
-from keras_advrobust.detection.data.formats.coco import coco_labels, is_cvat_subset, may_be_coco
-from keras_advrobust.detection.data.formats.cvat import cvat_splits
-from keras_advrobust.detection.data.formats.tfrecord import record_splits
+from keras_advrobust.detection.data.formats.base import SplitLabels, Splits
 from keras_advrobust.detection.data.label_files import (
-    box_files,
-    files_in,
-    image_names,
+    find_box_files,
+    find_unread_files,
     is_label_folder,
-    listing_fault,
-    subfolders,
-    unread_files,
 )
-from keras_advrobust.detection.data.samples import DetectionSet, Readers
+from keras_advrobust.detection.data.samples import DetectionSet
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.io import archives
+from keras_advrobust.io.folders import files_in, listing_error, subfolders
+from keras_advrobust.io.images import image_names
 from keras_advrobust.io.problems import Problem
-from keras_advrobust.io.split_names import SPLITS, WHOLE, by_split, split_of
+from keras_advrobust.io.split_names import SPLITS, UNSPLIT, group_by_split, guess_split
 from keras_advrobust.utils.files import AnyPath, any_path
-from keras_advrobust.utils.terminal import log
 
-LABEL_FORMATS = "COCO JSON, Pascal VOC, YOLO, CVAT XML, CSV or TFRecords"
 _TABLE_SUFFIXES = (".csv", ".tsv")
 
 
-@dataclasses.dataclass(frozen=True)
+class LabelFormat(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]  # of its label files, in lower case
+    matches: Callable[[Path], bool]  # a quick test of a label file's content
+    find_splits: Callable[[Path, Path | None], Splits]  # from the labels and the image folder
+    per_image: bool = False  # each image has a label file, so `find_splits` takes their folder
+
+    def is_in(self, folder: Path) -> bool:
+        return any(map(self.matches, files_in(folder, *self.suffixes)[:10]))
+
+
+# The first match wins, so put a new format above others with its suffix. YOLO and TFRecords are
+# not listed, because they are found by their config, folder names and shard names.
+FORMATS = (
+    LabelFormat(coco.NAME, (".json",), coco.matches, coco.find_splits),
+    LabelFormat(voc.NAME, (".xml",), voc.matches, voc.find_splits, per_image=True),
+    LabelFormat(cvat.NAME, (".xml",), cvat.matches, cvat.find_splits),
+    LabelFormat(box_table.NAME, _TABLE_SUFFIXES, box_table.matches, box_table.find_splits),
+)
+FORMAT_NAMES = f"{', '.join(each.name for each in FORMATS)}, {yolo.NAME} or {tfrecord.NAME}"
+
+# A file that matches no format goes to the usual reader of its suffix, which explains the error.
+_DEFAULT_READERS: dict[str, Callable[[Path, Path | None], Splits]] = {
+    ".json": coco.find_splits,
+    ".xml": cvat.find_splits,
+    **dict.fromkeys([*_TABLE_SUFFIXES, ".txt"], box_table.find_splits),
+}
+
+
+@dataclasses.dataclass
 class Layout:
+    """The splits that were found at a data path."""
+
+    data: AnyPath | str
     splits: Splits
     problems: list[Problem]  # of the whole set, such as the label files that no split reads
 
@@ -46,75 +76,81 @@ class Layout:
     def format(self) -> str:
         return " and ".join(dict.fromkeys(split.format for split in self.splits.values()))
 
-    def readers(self) -> Readers:
-        """The whole set's problems come with the first split that is read, so as to come once."""
-        untold = list(self.problems)
+    @property
+    def split_names(self) -> list[str]:
+        """In the order train, val, test. trainval is left out if there is a train split."""
+        names = (name for name in self.splits if name != "trainval" or "train" not in self.splits)
+        return sorted(names, key=lambda name: SPLITS.index(name) if name in SPLITS else -1)
 
-        def read(split: SplitLabels) -> DetectionSet:
-            dataset = split.read()
-            new = [problem for problem in untold if problem not in dataset.problems]
-            untold.clear()
-            return dataclasses.replace(dataset, problems=(*dataset.problems, *new))
+    def choose(self, split: str) -> str:
+        """The split to read for `split`: itself, trainval for train, or the only one there is."""
+        if split in self.splits:
+            return split
+        if split == "train" and "trainval" in self.splits:
+            return "trainval"
+        if len(self.splits) > 1:
+            raise self.missing_split_error(split)
+        return next(iter(self.splits))
 
-        return {name: functools.partial(read, split) for name, split in self.splits.items()}
+    def read(self, split: str) -> DetectionSet:
+        """`problems` move to the first split that is read, so that they are reported once."""
+        dataset = self.splits[split].read()
+        new = [problem for problem in self.problems if problem not in dataset.problems]
+        self.problems = []
+        return dataclasses.replace(dataset, problems=(*dataset.problems, *new))
 
+    def describe(self, origins: dict[str, str]) -> str:
+        """A sentence that gives the format, and where each split's labels come from."""
+        if list(origins) == [UNSPLIT]:
+            return f"The labels are {self.format}, with no splits: {origins[UNSPLIT]}."
+        sources = "; ".join(f"{name} from {origin}" for name, origin in origins.items())
+        return f"The labels are {self.format}: {sources}."
 
-def describe(form: str, origins: dict[str, str]) -> str:
-    """A sentence that gives the format, and where each split's labels come from."""
-    if list(origins) == [WHOLE]:
-        return f"The labels are {form}, with no splits: {origins[WHOLE]}."
-    order = sorted(origins, key=lambda name: SPLITS.index(name) if name in SPLITS else -1)
-    return f"The labels are {form}: {'; '.join(f'{name} from {origins[name]}' for name in order)}."
-
-
-def find_splits(data: AnyPath | str, images: AnyPath | None = None) -> Readers:
-    """A reader for each split at `data`. Says which format and splits it found."""
-    layout = find_layout(data, images)
-    origins = {name: split.origin for name, split in layout.splits.items()}
-    if "train" in origins:
-        origins.pop("trainval", None)
-    log.info(describe(layout.format, origins))
-    return layout.readers()
+    def missing_split_error(self, split: str) -> UserError:
+        return UserError(f"{self.data} has no split '{split}', only: {', '.join(self.splits)}.")
 
 
 def find_layout(data: AnyPath | str, images: AnyPath | None = None) -> Layout:
-    """`data` may be a bucket's path if it holds TFRecords."""
+    """`data` is a file, a folder or an archive. TFRecords may also be in a bucket or a pattern."""
     if images is not None and not (isinstance(images, Path) and images.is_dir()):
         raise UserError(f"The image folder {images} does not exist on this computer.")
     path = any_path(data)
     if not isinstance(path, Path) or not path.exists():
         shards = tfrecord.find_shards(path)
-        splits = record_splits(shards, is_whole_folder=path.is_dir())
+        splits = tfrecord.find_splits(shards, is_whole_folder=path.is_dir())
         read = {shard for split in splits.values() for shard in split.files()}
-        return _layout(splits, [shard for shard in shards if shard not in read], [])
+        return _make_layout(data, splits, [shard for shard in shards if shard not in read], [])
     if archives.is_archive(path):
-        path = archives.unpacked(path)
+        path = archives.unpack_to_temp(path)
     folder: Path | None
     if path.is_dir():
         splits, folder = _in_folder(path, images), path
     else:
         splits, folder = _in_file(path, images), _folder_of_config(path)
-    unread, problems = unread_files(folder, splits) if folder else ([], [])
+    unread, problems = find_unread_files(folder, splits) if folder else ([], [])
     if not splits:
         others = [Problem("These files are in no such format or layout", unread)] if unread else []
-        text = f"Found no labels in {data}. Give {LABEL_FORMATS}, or their folder."
+        text = f"Found no labels in {data}. Give {FORMAT_NAMES}, or their folder."
         raise UserError(" ".join(map(str, [text, *others, *problems[:3]])))
-    return _layout(splits, unread, problems)
+    return _make_layout(data, splits, unread, problems)
 
 
 def has_labels(data: AnyPath | str) -> bool:
-    """Whether `data` is for `find_splits` to read, or to explain."""
+    """Whether `data` is detection data, and not a folder or an index of CT scans."""
     path = any_path(data)
     if not isinstance(path, Path):
         return True
     if path.is_dir():
         return bool(_in_folder(path, None))
     if path.is_file() and path.suffix.lower() in (*_TABLE_SUFFIXES, ".txt"):
-        return is_box_table(path) or is_bare_table(path)
+        return bool(_format_of(path)) or box_table.matches(path) or box_table.is_headerless(path)
     return True
 
 
-def _layout(splits: Splits, unread: list[str], problems: list[Problem]) -> Layout:
+def _make_layout(
+    data: AnyPath | str, splits: Splits, unread: list[str], problems: list[Problem]
+) -> Layout:
+    """Drops an empty val or test split, and adds the problems of the whole set."""
     for split in splits.values():
         problems += [problem for problem in split.problems if problem not in problems]
     empty = [name for name in ("val", "test") if name in splits and splits[name].is_empty]
@@ -127,7 +163,7 @@ def _layout(splits: Splits, unread: list[str], problems: list[Problem]) -> Layou
         problems.append(
             Problem(text, unread, "To use one, add it to a split or give it as the data.")
         )
-    return Layout(splits, problems)
+    return Layout(data, splits, problems)
 
 
 def _folder_of_config(path: Path) -> Path | None:
@@ -139,17 +175,20 @@ def _folder_of_config(path: Path) -> Path | None:
     return config.root if any(source.is_relative_to(config.root) for source in sources) else None
 
 
+def _format_of(path: Path) -> LabelFormat | None:
+    formats = (x for x in FORMATS if not x.per_image and path.name.lower().endswith(x.suffixes))
+    return next((each for each in formats if each.matches(path)), None)
+
+
 def _in_file(path: Path, images: Path | None) -> Splits:
     suffix = path.suffix.lower()
-    if suffix == ".json":
-        return {split_of(path.name): coco_labels([path], images)}
-    if suffix == ".xml":
-        return cvat_splits(path, images)
-    if suffix in (*_TABLE_SUFFIXES, ".txt"):
-        return table_splits(path, images)
+    if label_format := _format_of(path):
+        return label_format.find_splits(path, images)
+    if suffix in _DEFAULT_READERS:
+        return _DEFAULT_READERS[suffix](path, images)
     if suffix in yolo_config.CONFIG_SUFFIXES:
-        return yolo.yolo_splits(yolo_config.read_config(path), images)
-    return record_splits([str(path)]) if tfrecord.is_record_name(path.name) else {}
+        return yolo.find_splits(yolo_config.read_config(path), images)
+    return tfrecord.find_splits([str(path)]) if tfrecord.is_record_name(path.name) else {}
 
 
 def _in_folder(folder: Path, images: Path | None) -> Splits:
@@ -157,24 +196,24 @@ def _in_folder(folder: Path, images: Path | None) -> Splits:
         return _in_file(config, images)
     annotations = next((c for c in subfolders(folder) if c.name.lower() == "annotations"), None)
     rest = _in_folder(annotations, images) if annotations else {}
-    if rest and WHOLE not in rest:
+    if rest and UNSPLIT not in rest:
         return rest
     named = _in_split_folders(folder, images)
     if "train" in named or "trainval" in named:
         return named
     rest = rest or _in_label_files(folder, images) or _in_other_folders(folder, images, bool(named))
-    if named and WHOLE in rest:  # or the test folder beside it would pass for the whole set
-        rest["train"] = rest.pop(WHOLE)
+    if named and UNSPLIT in rest:  # labels beside a val or test folder are for training
+        rest["train"] = rest.pop(UNSPLIT)
     return rest | named
 
 
 def _in_split_folders(folder: Path, images: Path | None) -> Splits:
-    named = [child for child in subfolders(folder) if split_of(child.name) != WHOLE]
+    named = [child for child in subfolders(folder) if guess_split(child.name) != UNSPLIT]
     found = {child: inner for child in named if (inner := _in_folder(child, images))}
     if len(found) == 1 and len(only := next(iter(found.values()))) > 1:
         return only  # a whole set in a folder such as training_data
     splits: Splits = {}
-    for split, children in by_split(found).items():
+    for split, children in group_by_split(found).items():
         sets = [labels for child in children for labels in found[child].values()]
         if len(sets) > 1:
             raise UserError(
@@ -186,35 +225,35 @@ def _in_split_folders(folder: Path, images: Path | None) -> Splits:
 
 
 def _in_label_files(folder: Path, images: Path | None) -> Splits:
-    if voc.holds_voc(folder):
-        return voc.voc_splits(folder, images)
+    for each in FORMATS:
+        if each.per_image and each.is_in(folder):
+            return each.find_splits(folder, images)
     if shards := tfrecord.shards_in(folder):
-        return record_splits(shards, is_whole_folder=True)
-    documents = [path for path in files_in(folder, ".json") if may_be_coco(path)]
-    return _in_files(
-        # COCO's own folder also holds captions and keypoints.
-        [path for path in documents if path.name.startswith("instances")]
-        or documents
-        or [path for path in files_in(folder, ".xml") if root_tag(path) == "annotations"]
-        or [path for path in files_in(folder, *_TABLE_SUFFIXES) if is_box_table(path)],
-        images,
-    )
+        return tfrecord.find_splits(shards, is_whole_folder=True)
+    for each in FORMATS:
+        files = [] if each.per_image else files_in(folder, *each.suffixes)
+        if files := list(filter(each.matches, files)):
+            if each.name == coco.NAME:  # COCO's own folder also holds captions and keypoints
+                files = [path for path in files if path.name.startswith("instances")] or files
+            return _in_files(files, images)
+    return {}
 
 
 def _in_files(files: list[Path], images: Path | None) -> Splits:
-    """Beside files that name a split, those that name none are for training, unless others are.
+    """Assigns the label files of one folder to splits by their names.
 
-    A CVAT project's subsets with other names always are.
+    Beside test.json, labels.json is the training split, unless there is a train.json too. A CVAT
+    project's subsets with other names, such as instances_default.json, always join it.
     """
     if len(files) == 1:
         return _in_file(files[0], images)
 
     def is_subset(path: Path) -> bool:
-        return path.suffix.lower() == ".json" and is_cvat_subset(path, files, images)
+        return path.suffix.lower() == ".json" and coco.is_cvat_subset(path, files, images)
 
-    groups = by_split(files)
+    groups = group_by_split(files)
     joining = []
-    if len(groups) > 1 and (unnamed := groups.pop(WHOLE, [])):
+    if len(groups) > 1 and (unnamed := groups.pop(UNSPLIT, [])):
         joining = list(filter(is_subset, unnamed))
         groups.setdefault("train", joining or unnamed)
         joining = [path for path in joining if path not in groups["train"]]
@@ -222,66 +261,62 @@ def _in_files(files: list[Path], images: Path | None) -> Splits:
     for split, paths in groups.items():
         extra = joining if split == "train" else []
         if (len(paths) > 1 and all(map(is_subset, paths))) or (len(paths) == 1 and extra):
-            splits[split] = coco_labels(paths + extra, images)
+            splits[split] = coco.split_labels(paths + extra, images)
         else:
-            splits[split] = _only_set(paths, images)
+            splits[split] = _single_split(paths, images)
     return splits
 
 
-def _only_set(paths: list[Path], images: Path | None) -> SplitLabels:
-    """A fault stops only those who read this split."""
+def _single_split(paths: list[Path], images: Path | None) -> SplitLabels:
+    """The one split in `paths`. An error is raised only when that split is read."""
     try:
         sets = [labels for path in paths for labels in _in_file(path, images).values()]
         if len(sets) == 1:
             return sets[0]
-        fault = UserError(f"Several sets could be meant by {first_few(paths)}. Give one file.")
+        failure = UserError(f"Several sets could be meant by {first_few(paths)}. Give one file.")
     except UserError as error:
-        fault = error
+        failure = error
 
-    def refuse() -> NoReturn:
-        raise fault
+    def fail() -> NoReturn:
+        raise failure
 
-    return SplitLabels(paths[0].suffix[1:].upper(), first_few(paths), refuse, lambda: [])
+    return SplitLabels(paths[0].suffix[1:].upper(), first_few(paths), fail, lambda: [])
 
 
 def _in_other_folders(folder: Path, images: Path | None, has_splits: bool) -> Splits:
-    if plain := yolo_config.plain_yolo_set(folder):
-        return yolo.yolo_splits(plain, images)
-    if tables := list(filter(is_bare_table, files_in(folder, *_TABLE_SUFFIXES))):
+    if yolo_set := yolo_config.infer_from_folders(folder):
+        return yolo.find_splits(yolo_set, images)
+    if tables := list(filter(box_table.is_headerless, files_in(folder, *_TABLE_SUFFIXES))):
         return _in_files(tables, images)
-    children = [c for c in by_split(subfolders(folder)).get(WHOLE, []) if not listing_fault(c)]
-    # XML in a subfolder, then an images folder with the labels beside the images, then any other.
+    unnamed = group_by_split(subfolders(folder)).get(UNSPLIT, [])
+    children = [c for c in unnamed if not listing_error(c)]
+    # Subfolders of per-image labels come first, then an images folder, then any other.
     for places in (
-        filter(voc.holds_voc, children),
+        (child for child in children if any(x.per_image and x.is_in(child) for x in FORMATS)),
         (child for child in children if child.name.lower() == "images"),
-        (child for child in children if len(children) == 1 or any(box_files(child))),
+        (child for child in children if len(children) == 1 or any(find_box_files(child))),
     ):
         found = {place: inner for place in places if (inner := _in_folder(place, images))}
         if len(found) > 1:
-            return _in_batches(folder, found, images, has_splits)
+            return _in_parts(folder, found, images, has_splits)
         for place, splits in found.items():
-            is_batch = is_label_folder(folder) and _formats([splits]) == {voc.FORMAT}
-            return (
-                voc.voc_splits(folder, images, [place]) if is_batch and WHOLE in splits else splits
-            )
+            if is_label_folder(folder) and UNSPLIT in splits and splits[UNSPLIT].format == voc.NAME:
+                return voc.find_splits(folder, images, [place])
+            return splits
     return {}
 
 
-def _in_batches(
+def _in_parts(
     folder: Path, found: dict[Path, Splits], images: Path | None, has_splits: bool
 ) -> Splits:
-    """Folders of one day's or one class's images, with a label file for each, make one set."""
-    parts, formats = list(found), _formats(list(found.values()))
-    are_batches = is_label_folder(folder) or all(map(image_names, parts))
-    if are_batches and all(list(splits) == [WHOLE] for splits in found.values()):
-        if formats == {voc.FORMAT}:
-            return voc.voc_splits(folder, images, parts)
-        if formats == {yolo.FORMAT} and (plain := yolo_config.plain_yolo_set(folder, parts)):
-            return yolo.yolo_splits(plain, images)
-    if has_splits:  # which are read, while these are named
+    """Joins subfolders with a label file for each image, such as one folder a day, into one set."""
+    parts, formats = list(found), {x.format for splits in found.values() for x in splits.values()}
+    are_parts = is_label_folder(folder) or all(map(image_names, parts))
+    if are_parts and all(list(splits) == [UNSPLIT] for splits in found.values()):
+        if formats == {voc.NAME}:
+            return voc.find_splits(folder, images, parts)
+        if formats == {yolo.NAME} and (yolo_set := yolo_config.infer_from_folders(folder, parts)):
+            return yolo.find_splits(yolo_set, images)
+    if has_splits:  # the splits are read, and these folders are reported as unread
         return {}
     raise UserError(f"Several folders could be meant: {first_few(parts)}. Give one of them.")
-
-
-def _formats(found: Sequence[Splits]) -> set[str]:
-    return {split.format for splits in found for split in splits.values()}

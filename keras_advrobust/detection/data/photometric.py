@@ -1,7 +1,7 @@
 """Random changes of colour, sharpness and texture, which leave every object in its place.
 
 They are broad families, after PRIME (Modas et al., ECCV 2022), and imitate no one corruption.
-Images are float32 RGB [H, W, 3] in [0, 1], and seeds are those of TensorFlow's stateless draws.
+Images are float32 RGB [H, W, 3] in [0, 1], and seeds are TensorFlow's stateless ones.
 """
 
 import math
@@ -15,13 +15,13 @@ _WAVES = 12
 
 
 def random_photometric(image: tf.Tensor, seed: tf.Tensor, strength: float = 1.0) -> tf.Tensor:
-    """Applies each transform with a chance of a third, which leaves a fifth of images alone."""
+    """Applies each transform with probability 1/3, which leaves a fifth of images unchanged."""
     transforms = _filter, _band_gains, _texture, _colors
     seeds = tf.unstack(tf.random.split(seed, len(transforms) + 1))
-    chances, amounts = tf.unstack(tf.random.stateless_uniform([2, len(transforms)], seeds.pop()))
+    gates, amounts = tf.unstack(tf.random.stateless_uniform([2, len(transforms)], seeds.pop()))
     for index, (transform, own_seed) in enumerate(zip(transforms, seeds, strict=True)):
         image = tf.cond(
-            chances[index] < 1 / 3,
+            gates[index] < 1 / 3,
             lambda: tf.clip_by_value(transform(image, own_seed, strength * amounts[index]), 0, 1),  # noqa: B023
             lambda: image,  # noqa: B023
         )
@@ -30,10 +30,10 @@ def random_photometric(image: tf.Tensor, seed: tf.Tensor, strength: float = 1.0)
 
 def _filter(image: tf.Tensor, seed: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
     """A sparse kernel that sums to 1: the pixel, and a few others up to 2% of the image away."""
-    draws = tf.random.stateless_uniform([_TAPS, 3], seed, -1, 1)
+    values = tf.random.stateless_uniform([_TAPS, 3], seed, -1, 1)
     size = tf.cast(tf.shape(image)[:2], tf.float32)
-    offsets = tf.cast(tf.round(draws[:, :2] * (1 + 0.02 * amount * tf.reduce_max(size))), tf.int32)
-    weights = 0.15 + 0.3 * draws[:, 2]
+    offsets = tf.cast(tf.round(values[:, :2] * (1 + 0.02 * amount * tf.reduce_max(size))), tf.int32)
+    weights = 0.15 + 0.3 * values[:, 2]
     result = (1 - tf.reduce_sum(weights)) * image
     for tap in range(_TAPS):
         result += weights[tap] * tf.roll(image, offsets[tap], [0, 1])
@@ -60,8 +60,8 @@ def _texture(image: tf.Tensor, seed: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
     """Paints a random colour wherever a sum of plane waves passes a random level."""
     wave_seed, other_seed = tf.unstack(tf.random.split(seed))
     lengths, angles, phases = tf.unstack(tf.random.stateless_uniform([3, _WAVES], wave_seed))
-    draws = tf.random.stateless_uniform([8], other_seed)
-    band, spread, level, sharpness, grey = tf.unstack(draws[:5])
+    values = tf.random.stateless_uniform([8], other_seed)
+    band, spread, level, sharpness, grey = tf.unstack(values[:5])
     height, width = tf.unstack(tf.cast(tf.shape(image)[:2], tf.float32))
     # Wavelengths run from 2 pixels to the image's side, evenly in the logarithm.
     lengths = 2 * (tf.maximum(height, width) / 2) ** (band + spread * (lengths - band))
@@ -74,7 +74,7 @@ def _texture(image: tf.Tensor, seed: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
         transpose_b=True,
     )
     opacity = tf.minimum(amount, 1.0) * tf.sigmoid(8**sharpness * (field - 2 * level))
-    color = (draws[5:] + 2 * grey) / 3
+    color = (values[5:] + 2 * grey) / 3
     return image + opacity[..., None] * (color - image)
 
 
@@ -85,8 +85,8 @@ def _colors(image: tf.Tensor, seed: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
     mixing += tf.eye(3) - tf.reduce_mean(mixing, 0)
     mixed = tf.matmul(tf.reshape(image, [-1, 3]), 255 * mixing)
     frequencies, levels = tf.range(1.0, _TONE_FREQUENCIES + 1), tf.linspace(0.0, 1.0, 256)
-    draws = tf.random.stateless_normal([4, _TONE_FREQUENCIES], tone_seed)
-    amplitudes = 0.12 * amount * (draws[0] + draws[1:] / 2) / frequencies
+    values = tf.random.stateless_normal([4, _TONE_FREQUENCIES], tone_seed)
+    amplitudes = 0.12 * amount * (values[0] + values[1:] / 2) / frequencies
     curves = levels + amplitudes @ tf.sin(math.pi * frequencies[:, None] * levels)
     indices = tf.cast(tf.clip_by_value(mixed, 0, 255) + (256 * tf.range(3.0) + 0.5), tf.int32)
     return tf.reshape(tf.gather(tf.reshape(curves, [-1]), indices), tf.shape(image))

@@ -1,4 +1,4 @@
-"""The training input: decoding, augmentation and target assignment."""
+"""Training batches for detection: decoding, augmentation and anchor target assignment."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from keras_advrobust.distributed import worker_share
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.images import decode_image
 
-_Canvas = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # with its boxes and their classes
+_Canvas = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # the image, its boxes and their classes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Augmentation:
     """Random flips and scale jitter, and optionally AutoAugment, mosaics and photometric changes.
 
     Args:
-        scale_range: The zoom is uniform in this range; at 1 the image just fits the canvas.
-        flip_left_right: Do so to half of the images.
-        flip_up_down: Likewise. Suits microscope and aerial images.
-        auto_augment: Apply AutoAugment's detection policy v0 first.
+        scale_range: The zoom is uniform in this range. At 1 the image just fits the canvas.
+        flip_left_right: Whether to mirror half of the images horizontally.
+        flip_up_down: Whether to mirror half vertically. Suits microscope and aerial images.
+        auto_augment: Whether to apply AutoAugment's detection policy v0 first.
         photometric: The strength of the random changes of colour, sharpness and texture that come
-            last. At 0 there are none.
-        mosaic: The share of canvases that show four images, each cropped around an object, with no
-            AutoAugment. If the objects are too large for that, the first image is shown alone.
+            last. 0 turns them off.
+        mosaic: The probability of a mosaic of four images, each cropped around an object, with no
+            AutoAugment. If the objects are too large for that, the first image is used alone.
     """
 
     scale_range: tuple[float, float] = (0.1, 2.0)
@@ -49,7 +49,7 @@ class Augmentation:
         if not isinstance(self.photometric, int | float) or not self.photometric >= 0:
             raise UserError(f"photometric must be a number of 0 or more, not {self.photometric!r}.")
         if not isinstance(self.mosaic, int | float) or not 0 <= self.mosaic <= 1:
-            raise UserError(f"mosaic must be a share from 0 to 1, not {self.mosaic!r}.")
+            raise UserError(f"mosaic must be a probability from 0 to 1, not {self.mosaic!r}.")
 
     def __call__(
         self,
@@ -63,17 +63,17 @@ class Augmentation:
         """Maps uint8 [H, W, 3] to a float32 canvas in [0, 1], and its boxes [N, 4] with it."""
         if self.auto_augment:
             image, boxes = auto_augment(image, boxes, tf.random.fold_in(seed, 1))
-        draws = tf.random.stateless_uniform([5], seed)
-        image, boxes = self._flipped(image, boxes, draws[:2])
+        uniforms = tf.random.stateless_uniform([5], seed)
+        image, boxes = self._flip(image, boxes, uniforms[:2])
         low, high = self.scale_range
-        zoom = low + (high - low) * draws[2]
+        zoom = low + (high - low) * uniforms[2]
         transform = None
         if self.photometric:
             transform = functools.partial(
                 random_photometric, seed=tf.random.fold_in(seed, 2), strength=self.photometric
             )
         placement = place_on_canvas(
-            image, size, padding_color, zoom, draws[3:], antialias, transform
+            image, size, padding_color, zoom, uniforms[3:], antialias, transform
         )
         return placement.canvas, boxes_to_canvas(boxes, placement)
 
@@ -87,15 +87,15 @@ class Augmentation:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """`mosaic.assemble`, and then the flips and the photometric transforms."""
         canvas, moved = assemble(images, boxes, tiles, antialias)
-        canvas, moved = self._flipped(canvas, moved, tf.random.stateless_uniform([2], seed))
+        canvas, moved = self._flip(canvas, moved, tf.random.stateless_uniform([2], seed))
         if self.photometric:
             canvas = random_photometric(canvas, tf.random.fold_in(seed, 2), self.photometric)
         return canvas, moved
 
-    def _flipped(
-        self, image: tf.Tensor, boxes: tf.Tensor, draws: tf.Tensor
+    def _flip(
+        self, image: tf.Tensor, boxes: tf.Tensor, uniforms: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        flips = (draws < 0.5) & [self.flip_up_down, self.flip_left_right]
+        flips = (uniforms < 0.5) & [self.flip_up_down, self.flip_left_right]
         image = tf.ensure_shape(tf.reverse(image, tf.where(flips)[:, 0]), [None, None, 3])
         extent = tf.tile(tf.cast(tf.shape(image)[:2], tf.float32), [2])
         return image, tf.where(tf.tile(flips, [2]), extent - tf.roll(boxes, 2, axis=1), boxes)
@@ -114,10 +114,10 @@ def training_batches(
 ) -> tf.data.Dataset:
     """Endless batches of (images, targets) for `DetAdvProp`, with static shapes.
 
-    Order and augmentation are functions of the seed, the epoch and the image, so starting at
-    `first_step` gives the batches that a run from the beginning would have reached. With a
-    `context`, they are this worker's replicas' parts of those batches. `assign_targets` explains
-    `anchors_per_box`.
+    Images are float32 RGB [B, H, W, 3] in [0, 1]. `assign_targets` describes the targets and
+    `anchors_per_box`. Order and augmentation depend only on the seed, the epoch and the image, so
+    starting at `first_step` resumes a run exactly. With a `context`, each batch is one replica's
+    part of the global batch.
     """
     augment = augmentation or Augmentation()
     anchors = network.anchors(image_size)
@@ -125,8 +125,8 @@ def training_batches(
     ends = np.cumsum([0, *(len(image.classes) for image in images)])
     all_boxes = tf.constant(np.concatenate([image.boxes for image in images]))
     all_classes = tf.constant(np.concatenate([image.classes for image in images]))
-    read_per_step = batch_size * (TILES if augment.mosaic else 1)
-    first_epoch, seen = divmod(first_step * read_per_step, len(dataset))
+    images_per_step = batch_size * (TILES if augment.mosaic else 1)
+    first_epoch, seen = divmod(first_step * images_per_step, len(dataset))
 
     def read_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
         epoch_seed = tf.random.fold_in(tf.constant([seed, 0], tf.int64), epoch)
@@ -152,8 +152,8 @@ def training_batches(
             canvas, moved = augment.as_mosaic(decoded, boxes, tiles, seeds[0], network.antialias)
             return tf.ensure_shape(canvas, [*image_size, 3]), moved, tf.concat(classes, 0)
 
-        is_drawn = tf.random.stateless_uniform([], seeds[2]) < augment.mosaic
-        return tf.cond(fits & is_drawn, mosaic, lambda: single(indices[0], data[0], seeds[0]))
+        is_chosen = tf.random.stateless_uniform([], seeds[2]) < augment.mosaic
+        return tf.cond(fits & is_chosen, mosaic, lambda: single(indices[0], data[0], seeds[0]))
 
     def prepare(*sample: tf.Tensor) -> tuple[tf.Tensor, Targets]:
         canvas, boxes, classes = (mosaic_or_single if augment.mosaic else single)(*sample)

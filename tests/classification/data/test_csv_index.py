@@ -20,9 +20,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-def read(folder, text, problems=None, encoding="utf-8"):
+def read(folder, text, encoding="utf-8"):
     (folder / "index.csv").write_bytes(text.encode(encoding))
-    return read_csv_index(folder / "index.csv", None, [] if problems is None else problems)
+    return read_csv_index(folder / "index.csv")
 
 
 @given(
@@ -44,7 +44,7 @@ def test_any_way_of_saving_gives_the_same_entries(
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator=newline, quoting=quoting)
     writer.writerows([[pad + row[column] + pad for column in order] for row in table])
-    entries = read(folder, top + text.getvalue())
+    entries, _ = read(folder, top + text.getvalue())
     assert [[each.path, each.label, each.patient, each.split] for each in entries] == [
         [folder / path, *rest] for path, *rest in ROWS
     ]
@@ -53,7 +53,7 @@ def test_any_way_of_saving_gives_the_same_entries(
 @given(st.text('ab1 ,;"/\\.\n\0', max_size=30))
 def test_any_rows_give_entries_or_a_user_error(folder, rows):
     try:
-        entries = read(folder, f"path,label\n{rows}")
+        entries, _ = read(folder, f"path,label\n{rows}")
     except UserError:
         return
     assert all(entry.path.exists() and entry.label for entry in entries)
@@ -70,19 +70,19 @@ def test_any_rows_give_entries_or_a_user_error(folder, rows):
     ],
 )
 def test_the_authors_columns_and_paths_from_elsewhere(folder, text, label):
-    (entry,) = read(folder, text)
+    (entry,), _ = read(folder, text)
     assert (entry.path, entry.label, entry.patient) == (folder / ROWS[0][0], label, None)
 
 
-def test_repeated_rows_and_searched_paths_are_told(folder):
-    problems = []
-    assert len(read(folder, "path,label\nill/1.png,a\n/old/ill/1.png,a", problems)) == 1
-    assert "matched by their endings" in problems[0]
-    assert "1 repeated rows" in problems[1]
+def test_repeated_rows_and_searched_paths_are_reported(folder):
+    entries, problems = read(folder, "path,label\nill/1.png,a\n/old/ill/1.png,a")
+    assert len(entries) == 1
+    assert "matched by their endings" in str(problems[0])
+    assert "1 repeated rows" in str(problems[1])
 
 
 def test_studies_belong_to_their_patient(folder):
-    entries = read(folder, "path,label,patient,study\nill/1.png,a,x,1\nwell/1.png,a,y,1")
+    entries, _ = read(folder, "path,label,patient,study\nill/1.png,a,x,1\nwell/1.png,a,y,1")
     assert entries[0].study != entries[1].study
 
 
@@ -94,12 +94,12 @@ def test_studies_belong_to_their_patient(folder):
         ("path,label\nill/1.png,#DIV/0!", "line 2: the label is missing"),
         ("path,label\nill/1.png,ill, very", "line 2: there are more cells"),
         ("path,label,split\n\nill/1.png,a,fold1", "line 3: the split 'fold1'"),
-        ("path,label\nwell/Scan (1).png,a", r"well/Scan \(1\).png \(line 2\).*--images"),
+        ("path,label\nwell/Scan (1).png,a", r"well/Scan \(1\).png \(line 2\).*`images`"),
         ("path,label\n1.png,a", "could be"),
         ("path,label\nill/1.png,a\nill/1.png,b", "both 'a' and 'b'"),
         ("path,label\nill/1.png,é", "Save it as 'CSV UTF-8'"),
     ],
 )
-def test_mistakes_are_named(folder, text, message):
+def test_mistakes_are_reported(folder, text, message):
     with pytest.raises(UserError, match=message):
         read(folder, text, encoding="cp1252")

@@ -5,11 +5,8 @@ import keras
 import numpy as np
 import pytest
 
-from keras_advrobust.classification.data.datasets import (
-    load_evaluation_data,
-    load_training_data,
-    summary,
-)
+from keras_advrobust.classification.data.datasets import load_evaluation_data, load_training_data
+from keras_advrobust.classification.data.inspection import inspect_dataset
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.errors import UserError
 from tests.classification.data import writers
@@ -28,8 +25,13 @@ def paths(slices):
     return {sample.path for sample in slices.samples}
 
 
-def told(problems, text):
-    return any(text in problem for problem in problems)
+def reported(problems, text):
+    return any(text in str(problem) for problem in problems)
+
+
+def summary(data, split=None):
+    inspection = inspect_dataset(data, split)
+    return inspection.summary() | {"problems": list(map(str, inspection.problems))}
 
 
 def test_made_splits_keep_patients_whole_and_repeat_in_evaluation(tmp_path):
@@ -37,8 +39,8 @@ def test_made_splits_keep_patients_whole_and_repeat_in_evaluation(tmp_path):
     data = load_training_data(tmp_path, SMALL)
     splits = [data.train, data.val, data.test]
     # The first four bytes of the SHA-256 of a patient's id choose the split.
-    draws = {x: hashlib.sha256(x.encode()).digest()[:4] for each in splits for x in each.patients}
-    assert set(data.test.patients) == {x for x in draws if int.from_bytes(draws[x]) < 0.2 * 2**32}
+    hashes = {x: hashlib.sha256(x.encode()).digest()[:4] for each in splits for x in each.patients}
+    assert set(data.test.patients) == {x for x in hashes if int.from_bytes(hashes[x]) < 0.2 * 2**32}
     assert sum(len(set(each.patients)) for each in splits) == 30
     assert len(set(data.test.studies)) == len(data.test) / 2
     keras.utils.set_random_seed(5)
@@ -55,7 +57,7 @@ def test_validation_comes_out_of_train(tmp_path, layout):
     assert (len(data.train) + len(data.val), len(data.test)) == (20, 20)
     assert set(data.val.labels) == {0, 1}
     assert all("Training" in path.parts for path in paths(data.val))
-    assert told(data.problems, "10 inputs lie outside")
+    assert reported(data.problems, "10 inputs lie outside")
     assert paths(load_evaluation_data(tmp_path, SMALL, "ab")[0]) == paths(data.test)
 
 
@@ -75,10 +77,10 @@ def test_near_duplicates_stay_together_without_patients(tmp_path):
     splits = [data.train, data.val, data.test]
     assert sum(len({path.name.split("-")[0] for path in paths(each)}) for each in splits) == 20
     assert len(data.problems) == 1
-    assert told(data.problems, "Patient ids are missing")
+    assert reported(data.problems, "Patient ids are missing")
 
 
-def test_a_leaking_split_is_used_and_named(tmp_path):
+def test_a_leaking_split_is_used_and_reported(tmp_path):
     write_images(tmp_path, ["x"], count=6)
     (tmp_path / "x/copy.png").write_bytes((tmp_path / "x/0.png").read_bytes())
     rows = ["0,a,p0,train", "1,b,p1,train", "2,a,p2,val", "3,b,p1,val", "4,b,p4,test"]
@@ -87,8 +89,8 @@ def test_a_leaking_split_is_used_and_named(tmp_path):
     data = load_training_data(tmp_path, SMALL, rename_classes={"a": "COVID"})
     assert data.class_names == ["b", "COVID"]
     assert len(data.problems) == 2
-    assert told(data.problems, "1 of 2 patients in val are also in train (p1)")
-    assert told(data.problems, "1 of 2 slices in test have a near-duplicate in train")
+    assert reported(data.problems, "1 of 2 patients in val are also in train (p1)")
+    assert reported(data.problems, "1 of 2 slices in test have a near-duplicate in train")
 
 
 def test_mosmed_layout_and_merging(tmp_path):
@@ -99,7 +101,7 @@ def test_mosmed_layout_and_merging(tmp_path):
     report = summary(tmp_path)
     assert json.loads(json.dumps(report)) == report
     assert (report["images"], report["classes"]) == (40, {"CT-0": 20, "CT-3": 12, "CT-4": 8})
-    assert told(report["problems"], "val split has no CT-4")
+    assert reported(report["problems"], "val split has no CT-4")
     data = load_training_data(tmp_path, SMALL, merge_classes=[("CT-3", "CT-4")])
     assert (data.class_names, data.problems) == (["CT-0", "CT-3 + CT-4"], [])
     assert [sample.slice_number for sample in data.test.samples] == [3, 4, 5, 6] * 2
@@ -130,10 +132,10 @@ def test_single_dicom_slices_stay_with_their_patient_or_their_like(tmp_path, has
     splits = [data.train, data.val, data.test]
     assert sum(len({path.name[0] for path in paths(each)}) for each in splits) == 10
     assert len(set(data.test.studies)) == len(data.test) / (3 if has_ids else 1)
-    assert told(data.problems, "Patient ids are missing") != has_ids
+    assert reported(data.problems, "Patient ids are missing") != has_ids
 
 
-def test_volumes_of_one_name_and_size_with_blank_edges_are_told_apart(tmp_path):
+def test_volumes_of_one_name_and_size_with_blank_edges_are_distinguished(tmp_path):
     for number in range(10):
         padded = np.pad(writers.scan(number, (4, 32, 32)), [(0, 0), (32, 32), (32, 32)])
         writers.write_nifti(tmp_path / "ab"[number % 2] / str(number) / "ct.nii", padded)
@@ -147,7 +149,7 @@ def test_masks_beside_the_images_are_left_out(tmp_path):
     write_images(tmp_path, ["mask/images", "mask/masks", "b/images", "b/Masks"], count=5)
     report = summary(tmp_path)
     assert report["classes"] == {"b": 5, "mask": 5}
-    assert told(report["problems"], "10 masks are left out")
+    assert reported(report["problems"], "10 masks are left out")
 
 
 def test_many_unreadable_files_stop_training_and_are_listed_by_the_summary(tmp_path):
@@ -158,7 +160,7 @@ def test_many_unreadable_files_stop_training_and_are_listed_by_the_summary(tmp_p
         load_training_data(tmp_path, SMALL)
     report = summary(tmp_path)
     assert report["images"] == 8
-    assert told(report["problems"], "b/1.png is damaged")
+    assert reported(report["problems"], "b/1.png is damaged")
     assert summary(tmp_path, split="test")["classes"] == report["splits"]["test"]["classes"]
 
 
@@ -181,7 +183,7 @@ def test_the_real_split_by_slice_is_kept_and_its_leak_named(shared):
     report = summary(shared / "data/ct/sars_cov2/split_by_slice.csv")
     assert report["classes"] == {"COVID": 1252, "non-COVID": 1229}
     assert [split["images"] for split in report["splits"].values()] == [1740, 241, 500]
-    assert told(report["problems"], "of 500 slices in test have a near-duplicate in train")
+    assert reported(report["problems"], "of 500 slices in test have a near-duplicate in train")
 
 
 def test_the_real_shifted_set_takes_a_models_classes(shared):

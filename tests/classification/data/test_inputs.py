@@ -32,8 +32,8 @@ def close(monkeypatch):
     return closed.add
 
 
-def labels(root, problems):
-    return sorted({entry.label for entry in read_index(root, None, None, problems)})
+def labels(root):
+    return sorted({entry.label for entry in read_index(root)[0]})
 
 
 @pytest.mark.parametrize(
@@ -53,31 +53,30 @@ def test_an_unreadable_split_or_class_folder_stops_the_reading(tmp_path, close, 
             write_images(tmp_path, layout.format(split=split, label=label, number=number))
     close(tmp_path / closed)
     with pytest.raises(UserError, match=f"{tmp_path / closed} cannot be read: Permission denied"):
-        labels(tmp_path, [])
+        labels(tmp_path)
 
 
 def test_a_split_whose_link_leads_nowhere_stops_the_reading(tmp_path):
     write_images(tmp_path, "train/a", "train/b")
     (tmp_path / "test").symlink_to(tmp_path / "unmounted")
     with pytest.raises(UserError, match="test leads nowhere"):
-        labels(tmp_path, [])
+        labels(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("folder", "is_closed"),
     [("lost+found", True), ("lost+found", False), ("$RECYCLE.BIN", False), ("a/p9", True)],
 )
-def test_other_folders_and_links_are_named_and_left_out(tmp_path, close, folder, is_closed):
+def test_other_folders_and_links_are_reported_and_left_out(tmp_path, close, folder, is_closed):
     expected = write_images(tmp_path, "a", "b")
     write_images(tmp_path, f"{folder}/inside")
     (tmp_path / "itself").symlink_to(tmp_path / "itself")
     if is_closed:
         close(tmp_path / folder)
-    for_training, for_prediction = [], []
-    assert labels(tmp_path, for_training) == ["a", "b"]
-    assert find_inputs(tmp_path, for_prediction) == expected
-    assert for_training == for_prediction
-    link, other = for_training
+    _, problems = read_index(tmp_path)
+    assert labels(tmp_path) == ["a", "b"]
+    assert find_inputs(tmp_path) == (expected, problems)
+    link, other = map(str, problems)
     assert f"{tmp_path / 'itself'} leads nowhere" in link
     assert str(tmp_path / folder) in other
 
@@ -88,12 +87,12 @@ def test_the_pictures_of_predict_are_no_class_and_no_input(tmp_path, output, mar
     expected = write_images(tmp_path, "a", "b")
     write_images(tmp_path / output, "annotated", "annotated/a")
     (tmp_path / output / mark).write_text("" if mark == ".annotated" else "annotated\n")
-    assert [entry.path for entry in read_index(tmp_path, None, None, [])] == expected
+    assert [entry.path for entry in read_index(tmp_path)[0]] == expected
 
 
 def test_a_users_own_class_may_be_named_annotated(tmp_path):
     write_images(tmp_path, "annotated", "plain")
-    assert labels(tmp_path, []) == ["annotated", "plain"]
+    assert labels(tmp_path) == ["annotated", "plain"]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +107,9 @@ def test_an_index_gives_the_inputs_that_it_lists(tmp_path, text):
     series = writers.write_series(tmp_path / "series", writers.scan())
     writers.write_dicom(tmp_path / "scout.dcm", writers.scan()[0], axes=writers.CORONAL)
     (tmp_path / "index.csv").write_text(text)
-    problems = []
-    assert find_inputs(tmp_path / "index.csv", problems) == [first, series, second]
-    assert "scout.dcm" in problems[-1]
+    inputs, problems = find_inputs(tmp_path / "index.csv")
+    assert inputs == [first, series, second]
+    assert "scout.dcm" in str(problems[-1])
 
 
 @pytest.mark.parametrize(

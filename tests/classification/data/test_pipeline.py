@@ -97,8 +97,8 @@ def test_a_volume_is_decompressed_once(inputs):
     assert read.call_count == 1
 
 
-def test_a_quick_look_keeps_images_with_their_samples(slices, expected):
-    part = slices.at_most(3)
+def test_a_fixed_subset_keeps_images_with_their_samples(slices, expected):
+    part = slices.fixed_subset(3)
     chosen = [slices.samples.index(sample) for sample in part.samples]
     assert len(chosen) == 3
     np.testing.assert_array_equal(joined(evaluation_batches(part, 2))[0], expected[chosen])

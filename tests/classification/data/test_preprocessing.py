@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from keras_advrobust.classification.data.loading import fit_to_images, load_input
+from keras_advrobust.classification.data.loading import fit_encoding, load_input
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.errors import UserError
 from tests.classification.data import writers
@@ -50,7 +50,7 @@ def test_json_round_trip():
     "setting",
     [{"window": "bone"}, {"window": (0, 0)}, {"image_size": 0}, {"slice_range": (30, 70)}],
 )
-def test_bad_settings_are_named(setting):
+def test_bad_settings_are_reported(setting):
     with pytest.raises(UserError, match=next(iter(setting))):
         Preprocessing(**setting)
 
@@ -72,10 +72,10 @@ def test_slice_selection():
     ],
     ids=["full", "offset", "wrapped", "12-bit"],
 )
-def test_sixteen_bits_are_inferred_and_told_or_refused(tmp_path, suffix, stored, expected):
+def test_sixteen_bits_are_inferred_and_reported_or_refused(tmp_path, suffix, stored, expected):
     path = writers.write_image(tmp_path / f"slice{suffix}", stored.astype(np.uint16))
-    problems = []
-    assert_grey(load_input(path, fit_to_images(NATIVE, [path], problems)), expected)
+    preprocessing, problems = fit_encoding(NATIVE, [path])
+    assert_grey(load_input(path, preprocessing), expected)
     assert len(problems) == (stored is not FULL_SCALE)
     if problems:
         with pytest.raises(UserError, match=r"slice.*white_level"):
@@ -84,7 +84,7 @@ def test_sixteen_bits_are_inferred_and_told_or_refused(tmp_path, suffix, stored,
 
 def test_a_given_offset_is_kept(tmp_path):
     path = writers.write_image(tmp_path / "slice.png", (HOUNSFIELD + 1024).astype(np.uint16))
-    preprocessing = fit_to_images(Preprocessing(32, hounsfield_offset=1024), [path], [])
+    preprocessing, _ = fit_encoding(Preprocessing(32, hounsfield_offset=1024), [path])
     assert_grey(load_input(path, preprocessing), LUNG)
 
 
@@ -118,7 +118,7 @@ def test_colour_keeps_its_order_and_sixteen_bits(tmp_path, suffix):
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.docx"])
 @pytest.mark.parametrize("content", [b"", b"not an image"])
-def test_a_damaged_image_is_named(tmp_path, name, content):
+def test_a_damaged_image_is_reported(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name} is damaged"):
         load_input(tmp_path / name, NATIVE)

@@ -20,7 +20,7 @@ SCAN = writers.scan(shape=(5, 6, 7))
 
 
 def hounsfield(path):
-    return read_volume(path, []).hounsfield
+    return read_volume(path).hounsfield
 
 
 @given(st.permutations(range(3)), st.lists(st.sampled_from([1, -1]), min_size=3, max_size=3))
@@ -52,7 +52,7 @@ def test_slices_may_share_an_instance_number(tmp_path):
 def test_frames_go_by_position_and_their_own_rescale(tmp_path_factory, order, slopes):
     folder = tmp_path_factory.mktemp("frames")
     path = writers.write_multi_frame(folder / "scan.dcm", SCAN[order], order, slopes)
-    assert find_inputs(folder) == [path]
+    assert find_inputs(folder)[0] == [path]
     np.testing.assert_array_equal(hounsfield(path), SCAN)
 
 
@@ -85,7 +85,7 @@ def test_dicom_with_neither_preamble_nor_suffix(tmp_path):
     for path in writers.write_series(tmp_path, SCAN).iterdir():
         content = path.read_bytes()
         path.write_bytes(content[content.index(b"\x08\0\x08\0") :])
-    assert find_inputs(tmp_path) == [tmp_path]
+    assert find_inputs(tmp_path)[0] == [tmp_path]
     np.testing.assert_array_equal(hounsfield(tmp_path), SCAN)
 
 
@@ -97,33 +97,32 @@ def test_jpeg_lossless_dicom(tmp_path):
     np.testing.assert_array_equal(hounsfield(path), SCAN[:1])
 
 
-def test_other_series_and_gaps_are_told(tmp_path):
+def test_other_series_and_gaps_are_reported(tmp_path):
     writers.write_series(tmp_path, SCAN, patient="p7")
     writers.write_dicom(tmp_path / "scout", SCAN[0], patient="p7", axes=(1, 0, 0, 0, 0, -1))
     (tmp_path / "IM2").write_bytes((tmp_path / "IM2").read_bytes()[:140])
-    problems = []
-    volume = read_volume(tmp_path, problems)
+    volume = read_volume(tmp_path)
+    problems = volume.problems
     np.testing.assert_array_equal(volume.hounsfield, SCAN[[0, 1, 3, 4]])
     assert volume.patient == "p7"
-    assert "IM2, scout" in problems[0]
-    assert "1 to 2 mm apart" in problems[1]
+    assert "IM2, scout" in str(problems[0])
+    assert "1 to 2 mm apart" in str(problems[1])
 
 
-def test_a_mask_is_told_from_a_scan(tmp_path):
-    problems = []
-    read_volume(writers.write_nifti(tmp_path / "mask.nii", SCAN > 0), problems)
-    assert "mask.nii has no value below 0" in problems[0]
+def test_a_volume_that_looks_like_a_mask_is_reported(tmp_path):
+    problems = read_volume(writers.write_nifti(tmp_path / "mask.nii", SCAN > 0)).problems
+    assert "mask.nii has no value below 0" in str(problems[0])
 
 
 @pytest.mark.parametrize("name", ["cut.nii", "cut.nii.gz", "cut.dcm"])
-@pytest.mark.parametrize("share", [0, 0.7])
-def test_a_cut_off_file_is_refused(tmp_path, name, share):
+@pytest.mark.parametrize("fraction", [0, 0.7])
+def test_a_cut_off_file_is_refused(tmp_path, name, fraction):
     values = writers.scan(shape=(4, 64, 64))
     if name.endswith("dcm"):
         path = writers.write_dicom(tmp_path / name, values[0])
     else:
         path = writers.write_nifti(tmp_path / name, values)
-    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * fraction)])
     with pytest.raises(UserError, match=name):
         hounsfield(path)
 
@@ -144,11 +143,11 @@ def test_find_inputs(tmp_path):
     writers.write_image(tmp_path / "__MACOSX/a.png", writers.texture(0))
     (tmp_path / "notes.txt").touch()
     (tmp_path / "a/loop").symlink_to(tmp_path)
-    problems = []
-    assert find_inputs(tmp_path, problems) == expected
+    inputs, problems = find_inputs(tmp_path)
+    assert inputs == expected
     assert len(problems) == 1
-    assert "notes.txt" in problems[0]
-    assert [find_inputs(path) for path in expected] == [[path] for path in expected]
+    assert "notes.txt" in str(problems[0])
+    assert [find_inputs(path)[0] for path in expected] == [[path] for path in expected]
     with pytest.raises(UserError, match="2 studies"):
         hounsfield(tmp_path / "loose")
 

@@ -57,7 +57,7 @@ def test_an_object_at_the_edge_leaves_no_box_behind_and_no_mirror_image():
     assert outcomes == {0, 800}
 
 
-def test_a_box_only_shift_moves_the_content_by_a_third_of_the_chance():
+def test_a_box_only_shift_moves_the_content_with_a_third_of_the_probability():
     image = np.broadcast_to(np.arange(100, dtype=np.uint8)[:, None, None], (100, 640, 3))
     boxes = [(10, x, 90, x + 2) for x in range(0, 600, 2)]
     shifted, same = apply("TranslateY_Only_BBoxes", 2, image, boxes, SEEDS[0], probability=0.6)

@@ -78,7 +78,7 @@ def test_a_column_gives_the_splits_and_numbers_stay_the_class_ids(save):
     assert training.classes == {0: "0"}
 
 
-def test_classes_that_differ_in_case_stay_apart_and_are_told(save):
+def test_classes_that_differ_in_case_stay_apart_and_are_reported(save):
     dataset = open_for_evaluation(save(f"{HEADER}image 0.jpg,K,1,1,9,9\nimage 0.jpg,k,1,1,9,9"))
     assert dataset.class_counts() == {"K": 1, "k": 1}
     assert "only in letter case" in dataset.problems[0].text
@@ -117,7 +117,7 @@ def test_makesenses_table_has_a_corner_and_a_size(save):
         (f"width,height,{HEADER}9,9,image 0.jpg,a,1,1,9,9", r"image 0\.jpg is .*, not 9×9"),
     ],
 )
-def test_mistakes_are_named(save, text, message):
+def test_mistakes_are_reported(save, text, message):
     with pytest.raises(UserError, match=message):
         open_for_evaluation(save(text, encoding="cp1252"))
 

@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from keras_advrobust.detection.anchors import anchor_boxes
 from keras_advrobust.detection.data.anchor_fit import best_overlaps, unfit_boxes
 from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
-from keras_advrobust.detection.data.inspection import Inspection
-from keras_advrobust.detection.data.label_checks import turn_boxes
+from keras_advrobust.detection.data.inspection import inspect_dataset
+from keras_advrobust.detection.data.label_checks import orient_boxes
 from keras_advrobust.errors import UserError
 from keras_advrobust.utils.terminal import log
 from tests.detection.data.writers import (
@@ -44,7 +44,7 @@ def extent_after_pillows_turn(size, box, orientation):
 @given(st.integers(1, 8), *[st.integers(0, 9)] * 2, *[st.integers(10, 20)] * 2)
 def test_boxes_turn_as_pixels_do(orientation, top, left, bottom, right):
     box, upright = [top, left, bottom, right], (30, 20) if orientation >= 5 else (20, 30)
-    turned = turn_boxes(np.array([box]), np.array([orientation]), np.array([upright]))
+    turned = orient_boxes(np.array([box]), np.array([orientation]), np.array([upright]))
     assert turned.tolist() == [extent_after_pillows_turn((20, 30), box, orientation)]
 
 
@@ -78,7 +78,7 @@ def test_every_bad_file_is_named_at_once_and_stops_training(tmp_path):
     (photos / "image 2.jpg").write_bytes(scenes[2][1][:-20])
     Image.new("RGB", (99, 99)).save(photos / "image 3.jpg")
     Image.new("RGB", (9, 9)).save(photos / "spare.png")
-    problems = Inspection.of(tmp_path).problems
+    problems = inspect_dataset(tmp_path).problems
     expected = [
         (r"image 0\.jpg\. Each is missing", True),
         (r"image 1\.jpg\. Each is damaged", True),
@@ -100,11 +100,11 @@ def test_training_warns_of_copies_and_absent_classes(write, tmp_path, caplog, mo
     write(tmp_path / "train", scenes)
     write(tmp_path / "val", [("renamed.jpg", *scenes[1][1:]), *make_scenes(1, [3])])
     open_for_training(tmp_path)
-    told = "\n".join(r.message for r in caplog.records if r.levelno == logging.WARNING)
+    warnings = "\n".join(r.message for r in caplog.records if r.levelno == logging.WARNING)
     assert re.search(
-        r"1 images are in the train and val splits: .*image 1\.jpg.* = .*renamed", told
+        r"1 images are in the train and val splits: .*image 1\.jpg.* = .*renamed", warnings
     )
-    assert "train split has no boxes of 1 classes, which cannot be learnt: café moth" in told
+    assert "train split has no boxes of 1 classes, which cannot be learnt: café moth" in warnings
 
 
 def test_images_that_share_their_size_and_middle_are_not_called_copies(tmp_path):
@@ -114,10 +114,10 @@ def test_images_that_share_their_size_and_middle_are_not_called_copies(tmp_path)
         picture = Image.new("RGB", (200, 200))
         picture.putpixel((0, 0), (shade,) * 3)
         picture.save(folder / "image 0.bmp")
-    assert Inspection.of(tmp_path).problems == []
+    assert inspect_dataset(tmp_path).problems == []
 
 
-def test_images_of_another_split_never_stand_in_for_missing_ones(tmp_path):
+def test_images_of_another_split_never_replace_missing_ones(tmp_path):
     write_images(tmp_path / "train", make_scenes())
     (tmp_path / "annotations").mkdir()
     labels = write_coco(tmp_path / "val", make_scenes()).rename(tmp_path / "annotations/val.json")
@@ -137,7 +137,7 @@ def test_best_overlaps_match_the_iou_of_centred_boxes(sides):
     np.testing.assert_allclose(best_overlaps(sides, shapes), expected)
 
 
-def test_small_and_long_boxes_are_told_apart_at_the_networks_size(tmp_path):
+def test_small_and_long_boxes_are_distinguished_at_the_networks_size(tmp_path):
     boxes = [0, 0, 30, 30], [0, 0, 2, 2], [0, 0, 2, 40]
     scenes = [(*s[:4], [(0, box)]) for s, box in zip(make_scenes(), boxes, strict=False)]
     dataset = open_for_evaluation(write_coco(tmp_path, scenes))

@@ -1,4 +1,4 @@
-"""Every label file is read or named, and no file stands in for another."""
+"""Every label file is read or reported, and no file is taken for another."""
 
 import json
 import logging
@@ -7,10 +7,22 @@ from pathlib import Path
 
 import pytest
 
+from keras_advrobust.detection.data import layouts
 from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
-from keras_advrobust.detection.data.inspection import Inspection
-from keras_advrobust.detection.data.layouts import find_splits
+from keras_advrobust.detection.data.formats.base import (
+    Label,
+    RawImage,
+    SplitLabels,
+    assign_class_ids,
+)
+from keras_advrobust.detection.data.image_search import resolve_image_paths
+from keras_advrobust.detection.data.inspection import inspect_dataset
+from keras_advrobust.detection.data.label_checks import dataset_from_files
+from keras_advrobust.detection.data.label_files import peek_text
+from keras_advrobust.detection.data.layouts import find_layout
 from keras_advrobust.errors import UserError
+from keras_advrobust.io.folders import files_in
+from keras_advrobust.io.split_names import guess_split
 from keras_advrobust.utils.terminal import log
 from tests.detection.data.writers import (
     NAMES,
@@ -31,7 +43,8 @@ WRITERS = write_coco, write_voc, write_yolo, write_cvat, write_table
 
 
 def read(data, images=None):
-    return {split: reader() for split, reader in find_splits(data, images).items()}
+    layout = find_layout(data, images)
+    return {split: layout.read(split) for split in layout.splits}
 
 
 def sizes(data):
@@ -50,7 +63,7 @@ def write_lists(folder, **splits):
 
 
 @pytest.mark.parametrize("write", [*WRITERS, write_records])
-def test_label_files_of_any_format_name_and_depth_are_named_once(write, tmp_path):
+def test_label_files_of_any_format_name_and_depth_are_reported_once(write, tmp_path):
     write(tmp_path / "train", SCENES[:4])
     write(tmp_path / "val", SCENES[4:])
     labels = {
@@ -76,7 +89,7 @@ def test_label_files_of_any_format_name_and_depth_are_named_once(write, tmp_path
     assert named(tmp_path) == sorted(str(tmp_path / name) for name in labels)
 
 
-def test_files_beside_the_chosen_ones_are_named(tmp_path):
+def test_files_beside_the_chosen_ones_are_reported(tmp_path):
     coco, voc, yolo, records = (tmp_path / name for name in "abcd")
     for name, scenes in ("train", SCENES[:4]), ("val", SCENES[4:]), ("default", SCENES):
         write_coco(coco, scenes, name=f"instances_{name}.json")
@@ -95,11 +108,11 @@ def test_files_beside_the_chosen_ones_are_named(tmp_path):
     assert named(records) == named(records / "*.tfrecord") == [str(records / "set-0.tfrecord")]
 
 
-def test_labels_in_no_known_format_are_named_in_the_refusal(tmp_path):
+def test_labels_in_no_known_format_are_reported_in_the_refusal(tmp_path):
     write_images(tmp_path, SCENES)
     (tmp_path / "image 0.json").write_text('{"shapes": []}')
     with pytest.raises(UserError, match=r"Found no labels.*image 0\.json"):
-        find_splits(tmp_path)
+        find_layout(tmp_path)
 
 
 @pytest.mark.parametrize("form", ["coco", "xml", "voc"])
@@ -169,7 +182,7 @@ def test_a_set_is_found_at_any_depth_unless_there_are_two(tmp_path):
     assert sizes(tmp_path) == {"train": 4, "val": 2}
     write_coco(tmp_path / "b", SCENES)
     with pytest.raises(UserError, match="Several folders could be meant"):
-        find_splits(tmp_path)
+        find_layout(tmp_path)
 
 
 @pytest.mark.parametrize("write", [write_coco, write_table])
@@ -192,7 +205,7 @@ def test_training_says_which_format_and_splits_it_chose(tmp_path, caplog, monkey
     ("folder", "masks"), [("masks", [1]), ("masks", range(6)), ("b", [1]), ("b", range(6))]
 )
 @pytest.mark.parametrize("write", WRITERS)
-def test_a_mask_never_stands_in_for_a_missing_image(write, folder, masks, tmp_path):
+def test_a_mask_never_replaces_a_missing_image(write, folder, masks, tmp_path):
     data = write(tmp_path, SCENES)
     photo = next(tmp_path.rglob("image 1.jpg"))
     write_images(photo.parent / folder, [SCENES[number] for number in masks])
@@ -203,7 +216,7 @@ def test_a_mask_never_stands_in_for_a_missing_image(write, folder, masks, tmp_pa
     assert any("image 1." in item for problem in dataset.problems for item in problem.items)
 
 
-def test_a_mask_beside_the_images_does_not_stand_in_either(tmp_path):
+def test_a_mask_beside_the_images_does_not_replace_one_either(tmp_path):
     data = write_coco(tmp_path, SCENES)
     write_images(tmp_path, [(name.replace("jpg", "png"), *rest) for name, *rest in SCENES])
     (tmp_path / "image 1.jpg").unlink()
@@ -233,7 +246,7 @@ def test_an_unreadable_folder_of_lists_or_labels_stops(name, data, tmp_path, mon
     write_lists(write_voc(tmp_path, SCENES) / "ImageSets/Main", train=range(4), test=[4, 5])
     lock(monkeypatch, tmp_path / name)
     with pytest.raises(UserError, match=f"{name} cannot be read"):
-        find_splits(tmp_path / data)
+        find_layout(tmp_path / data)
 
 
 @pytest.mark.parametrize("name", ["test", "test/labels", "train/labels/more"])
@@ -242,13 +255,13 @@ def test_an_unreadable_folder_of_a_split_stops(name, tmp_path, monkeypatch):
         write_yolo(tmp_path / split, SCENES)
     lock(monkeypatch, tmp_path / name)
     with pytest.raises(UserError, match=f"{name} cannot be read"):
-        find_splits(tmp_path)
+        find_layout(tmp_path)
 
 
 def test_a_link_to_lists_that_are_gone_stops(tmp_path):
     (write_voc(tmp_path, SCENES) / "ImageSets").symlink_to(tmp_path / "unmounted")
     with pytest.raises(UserError, match="ImageSets leads nowhere"):
-        find_splits(tmp_path)
+        find_layout(tmp_path)
 
 
 @pytest.mark.parametrize("write", WRITERS)
@@ -258,7 +271,7 @@ def test_unrelated_folders_and_links_are_only_named(write, tmp_path, monkeypatch
     (data / "loop").symlink_to("loop")
     (data / "up").symlink_to(data)
     lock(monkeypatch, data / "lost+found", data / "runs/detect/train", data.parent)
-    inspection = Inspection.of(data)
+    inspection = inspect_dataset(data)
     assert_holds(inspection.splits["all"], SCENES)
     texts = [problem.text for problem in inspection.problems]
     assert [sum(n in text for text in texts) for n in ("lost+", "detect/", "loop")] == [1, 1, 1]
@@ -270,3 +283,38 @@ def test_our_own_output_is_neither_read_nor_named(tmp_path):
     (tmp_path / "predictions.json").write_text(json.dumps(document))
     (tmp_path / ".keras-advrobust-output").write_text("predictions.json\n")
     assert (sizes(tmp_path), named(tmp_path)) == ({"all": 6}, [])
+
+
+@pytest.mark.parametrize("per_image", [False, True])
+def test_a_new_format_needs_only_an_entry_in_the_table(per_image, tmp_path, monkeypatch):
+    """Its files are JSON, as COCO's are, and hold {"toy": {image: [[class, box], ...]}}."""
+
+    def find_splits(path, image_folder):
+        files = files_in(path, ".json") if per_image else [path]
+        split = guess_split(path.name)
+
+        def read_split():
+            images = [
+                RawImage(name, (0, 0), [Label(box, label) for label, box in objects])
+                for file in files
+                for name, objects in json.loads(file.read_text())["toy"].items()
+            ]
+            problems = resolve_image_paths(images, path, image_folder, split)
+            return dataset_from_files(str(path), assign_class_ids(images), images, problems)
+
+        return {split: SplitLabels("Toy", str(path), read_split, lambda: files)}
+
+    def matches(path):
+        return '"toy"' in peek_text(path)
+
+    toy = layouts.LabelFormat("Toy", (".json",), matches, find_splits, per_image)
+    monkeypatch.setattr(layouts, "FORMATS", (toy, *layouts.FORMATS))
+    splits = {"train": SCENES[:4], "val": SCENES[4:]}
+    for split, scenes in splits.items():
+        write_images(tmp_path / split, scenes)
+        for number, part in enumerate([[x] for x in scenes] if per_image else [scenes]):
+            boxes = {x[0]: [(NAMES[key], box) for key, box in x[4]] for x in part}
+            (tmp_path / split / f"{number}.json").write_text(json.dumps({"toy": boxes}))
+    for dataset, scenes in zip(open_for_training(tmp_path), splits.values(), strict=True):
+        assert_holds(dataset, scenes)
+        assert not dataset.problems

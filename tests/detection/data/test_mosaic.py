@@ -79,6 +79,6 @@ def test_images_of_any_shape_with_or_without_boxes_fill_the_canvas(sides, seed):
     assert np.all((moved >= 0) & (moved <= np.tile(SIZE, 2) + 1e-3))
 
 
-def test_the_share_is_checked():
+def test_the_probability_is_checked():
     with pytest.raises(UserError, match="from 0 to 1"):
         Augmentation(mosaic=4)

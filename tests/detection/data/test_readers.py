@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_advrobust.detection.data.datasets import open_for_evaluation
-from keras_advrobust.detection.data.inspection import Inspection
-from keras_advrobust.detection.data.layouts import find_splits
+from keras_advrobust.detection.data.inspection import inspect_dataset
+from keras_advrobust.detection.data.layouts import find_layout
 from keras_advrobust.errors import UserError
 from tests.detection.data import writers
 from tests.detection.data.writers import (
@@ -25,7 +25,8 @@ from tests.detection.data.writers import (
 
 
 def check_data(path):
-    return Inspection.of(path).summary()
+    inspection = inspect_dataset(path)
+    return inspection.summary() | {"problems": list(map(str, inspection.problems))}
 
 
 @pytest.mark.parametrize("write", WRITERS)
@@ -112,7 +113,7 @@ def test_faulty_coco_is_explained(edit, message, tmp_path):
         (lambda f: f["image/encoded"].Clear(), "holds no image"),
     ],
 )
-def test_faulty_records_are_named(edit, message, tmp_path):
+def test_faulty_records_are_reported(edit, message, tmp_path):
     with pytest.raises(UserError, match=f"image 0.jpg in record 1 of set-0.tfrecord .*{message}"):
         open_for_evaluation(write_records(tmp_path, make_scenes(), edit))
 
@@ -201,7 +202,7 @@ def test_cvat_subsets_polygons_rotations_and_other_shapes(tmp_path):
         {"image_id": 5},
     ],
 )
-def test_one_bad_coco_annotation_is_left_out_and_named(fault, tmp_path):
+def test_one_bad_coco_annotation_is_left_out_and_reported(fault, tmp_path):
     scenes = make_scenes(counts=[1, 1])
     dataset = open_for_evaluation(
         write_coco(tmp_path, scenes, lambda d: d["annotations"][1].update(fault))
@@ -211,7 +212,7 @@ def test_one_bad_coco_annotation_is_left_out_and_named(fault, tmp_path):
     assert problem.items == ["image 5" if "image_id" in fault else "image 1.jpg"]
 
 
-def test_one_bad_voc_object_is_left_out_and_named(tmp_path):
+def test_one_bad_voc_object_is_left_out_and_reported(tmp_path):
     scenes = make_scenes(counts=[1, 1])
     path = write_voc(tmp_path, scenes) / "Annotations/image 1.xml"
     path.write_text(path.read_text().replace("<object>", "<object><name>a</name></object><object>"))
@@ -260,9 +261,10 @@ def test_cvats_rotation_in_voc_gives_the_upright_box(tmp_path):
         ("voc2012_100", {"detections", "exports"}),
     ],
 )
-def test_only_label_files_are_named_as_unread_in_real_sets(shared, path, unread):
+def test_only_label_files_are_reported_as_unread_in_real_sets(shared, path, unread):
     root = shared / "data/detection" / path
-    found = next(iter(find_splits(root).values()))().problems
+    layout = find_layout(root)
+    found = layout.read(next(iter(layout.splits))).problems
     problems = [problem for problem in found if not problem.text.startswith(str(root))]
     assert {Path(item).relative_to(root).parts[0] for p in problems for item in p.items} == unread
     assert len(problems) == bool(unread)

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
 from keras_advrobust.detection.data.formats import tfrecord
-from keras_advrobust.detection.data.inspection import Inspection
+from keras_advrobust.detection.data.inspection import inspect_dataset
 from keras_advrobust.errors import UserError
 from keras_advrobust.utils.files import any_path
 from tests.detection.data.writers import assert_holds, make_scenes, write_voc
@@ -27,7 +27,7 @@ def splits(tmp_path, monkeypatch):
     monkeypatch.setattr(tfrecord, "_IMAGES_PER_SHARD", 2)
     for split, scenes in SCENES.items():
         write_voc(tmp_path / "voc" / split, scenes)
-    return Inspection.of(tmp_path / "voc").splits
+    return inspect_dataset(tmp_path / "voc").splits
 
 
 def test_records_give_back_the_set_with_its_bytes_and_keys(splits, folder):

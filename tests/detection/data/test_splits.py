@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from keras_advrobust.detection.data.datasets import open_for_evaluation, open_for_training
+from keras_advrobust.detection.data.inspection import inspect_dataset
 from keras_advrobust.errors import UserError
 from tests.detection.data.writers import (
     WRITERS,
@@ -29,6 +30,21 @@ def test_split_folders_are_found_and_test_is_never_used_for_validation(write, tm
     assert len(open_for_evaluation(tmp_path)) == 2
     shutil.rmtree(tmp_path / "valid")
     assert [len(part) for part in open_for_training(tmp_path)] == [6, 1]
+
+
+@pytest.mark.parametrize("write", [write_voc, write_records])
+def test_all_joins_the_splits_and_matches_their_classes_by_name(write, tmp_path):
+    scenes = make_scenes(counts=[3, 1, 3, 2, 3])
+    scenes[2:4] = [(*scene[:4], scene[4][1:]) for scene in scenes[2:4]]  # VOC's bee becomes 1
+    write(tmp_path / "train", scenes[:2])
+    write_voc(tmp_path / "val", scenes[2:4])
+    write(tmp_path / "test", scenes[4:])
+    dataset = open_for_evaluation(tmp_path, "all")
+    assert_holds(dataset, scenes)
+    for indices in range(5), [1, 4]:
+        streamed = list(dataset.subset(indices, "").source.read().as_numpy_iterator())
+        assert streamed == list(enumerate(scenes[index][1] for index in indices))
+    assert list(inspect_dataset(tmp_path, "all").splits) == ["train", "val", "test"]
 
 
 def test_voc_image_sets_as_windows_saves_them(tmp_path):

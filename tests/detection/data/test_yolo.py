@@ -187,7 +187,7 @@ def test_each_folders_own_list_names_its_classes(tmp_path):
 
 
 @pytest.mark.parametrize("extra", ["0.91", "3", "0.91 1"])
-def test_a_confidence_or_track_id_is_ignored_with_a_remark(extra, tmp_path):
+def test_a_confidence_or_track_id_is_ignored_with_a_warning(extra, tmp_path):
     for path in write_yolo(tmp_path, SCENES["train"]).glob("labels/*"):
         path.write_text(path.read_text().replace("\n", f" {extra}\n"))
     dataset = open_for_evaluation(tmp_path)
@@ -248,7 +248,7 @@ def test_the_training_images_are_not_taken_for_validation(tmp_path):
     assert [len(part) for part in open_for_training(tmp_path)] == [2, 1]
 
 
-def test_images_without_labels_and_labels_without_images_are_told(tmp_path):
+def test_images_without_labels_and_labels_without_images_are_reported(tmp_path):
     write_yolo(tmp_path, make_scenes())
     (tmp_path / "labels/image 0.txt").rename(tmp_path / "labels/gone.txt")
     dataset = open_for_evaluation(tmp_path)
@@ -288,7 +288,7 @@ def test_polygons_and_poses_give_their_boxes(line, setting, tmp_path):
         ("data.yaml", "a: &a [x, x]\nb: &b [*a, *a]\nnames: [*b, *b]", "names must be a list"),
     ],
 )
-def test_mistakes_are_named(name, text, message, tmp_path):
+def test_mistakes_are_reported(name, text, message, tmp_path):
     (write_yolo(tmp_path, make_scenes()) / name).write_text(text)
     with pytest.raises(UserError, match=message):
         open_for_evaluation(tmp_path)

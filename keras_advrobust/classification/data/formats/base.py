@@ -1,4 +1,4 @@
-"""What a data set says about its inputs, before any of them is opened."""
+"""What all CT label readers return: one entry for each input, before it is opened."""
 
 import dataclasses
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Sorts DICOM files into series, from their headers alone."""
+"""Sorts DICOM files into series by their headers, and corrects ITK's multi-frame images."""
 
 import collections
 import dataclasses
@@ -16,17 +16,18 @@ from pydicom.errors import BytesLengthException
 from pydicom.multival import MultiValue
 
 from keras_advrobust.classification.data.formats import scan_kinds
-from keras_advrobust.classification.data.formats.scan_kinds import AXIAL, REFORMAT, Kind
+from keras_advrobust.classification.data.formats.scan_kinds import AXIAL, REFORMAT, ScanKind
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.io.folders import list_folder
+from keras_advrobust.io.problems import Problem, WithProblems
 
 READER = "GDCMImageIO"
 _MAGIC, _MAGIC_OFFSET = b"DICM", 128
-_FIRST_GROUPS = (b"\x02\0", b"\x08\0")  # with which a file starts that has no preamble
+_FIRST_GROUPS = (b"\x02\0", b"\x08\0")  # a file without a preamble starts with one of these
 _PATIENT_ID, _STUDY_UID, _SERIES_UID = "0010|0020", "0020|000d", "0020|000e"
 _INSTANCE_NUMBER = "0020|0013"
 _INDEX_NAME = "DICOMDIR"
-_GAP_IN_SPACINGS = 1.5
+_MAX_GAP_IN_SPACINGS = 1.5
 PARSING_ERRORS = (
     BytesLengthException,
     EOFError,
@@ -44,7 +45,7 @@ class Series:
     """Files that can be stacked, in rising position along the slice normal, or a file alone."""
 
     files: list[Path]
-    kind: Kind
+    kind: ScanKind
     patient: str = ""
     study: str = ""
     size: tuple[int, ...] = (0, 0, 0)  # columns, rows and slices
@@ -59,7 +60,7 @@ class Contents(NamedTuple):
 
 
 class _Header(NamedTuple):
-    alone: Series
+    alone: Series  # the file as a series of its own
     series: tuple[object, ...]  # equal for the files that can be stacked
     instance: int = 0
 
@@ -75,12 +76,12 @@ def is_dicom(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(_MAGIC_OFFSET + len(_MAGIC))
     except OSError:
-        return has_scanners_name  # and is reported as unreadable
-    is_bare = has_scanners_name and start[:2] in _FIRST_GROUPS and start[3:4] == b"\0"
-    return is_bare or start[_MAGIC_OFFSET:] == _MAGIC
+        return has_scanners_name  # so that reading it reports the error
+    lacks_preamble = has_scanners_name and start[:2] in _FIRST_GROUPS and start[3:4] == b"\0"
+    return lacks_preamble or start[_MAGIC_OFFSET:] == _MAGIC
 
 
-def files_in(folder: Path) -> list[Path]:
+def list_files(folder: Path) -> list[Path]:
     return [folder / name for name in list_folder(folder).files if is_dicom(folder / name)]
 
 
@@ -91,31 +92,15 @@ def sort_files(files: Iterable[Path]) -> Contents:
             groups[header.series].append(header)
         else:
             damaged.append(file)
-    series = sorted(map(_stacked, groups.values()), key=lambda each: -each.size[2])
+    series = sorted(map(_stack_files, groups.values()), key=lambda each: -each.size[2])
     return Contents(series, damaged)
 
 
-def studies_with_axial(series: Iterable[Series]) -> set[object]:
-    return {_study_of(each) for each in series if each.kind == AXIAL}
-
-
-def is_used(series: Series, with_axial: set[object]) -> bool:
-    """Whether it is axial CT, or the nearest to it in its study."""
-    return series.kind == AXIAL or (
-        series.kind.may_stand_in and _study_of(series) not in with_axial
-    )
-
-
-def form_one_scan(series: Sequence[Series]) -> bool:
-    """Whether the longest is a series of files, and none is of another study."""
-    return bool(series) and len(series[0].files) > 1 and _count_studies(series) == 1
-
-
-def main_series(folder: Path, problems: list[str]) -> Series:
+def main_series(folder: Path) -> WithProblems[Series]:
     """The folder's longest axial CT series."""
-    series, damaged = sort_files(files_in(folder))
+    series, damaged = sort_files(list_files(folder))
     usable = [each for each in series if each.kind == AXIAL]
-    usable = usable or [each for each in series if each.kind.may_stand_in]
+    usable = usable or [each for each in series if each.kind.is_fallback]
     if not usable:
         raise UserError(
             f"{folder} holds no readable axial CT slices in DICOM files of its own. "
@@ -133,20 +118,68 @@ def main_series(folder: Path, problems: list[str]) -> Series:
         for each in series
         if each is not longest
     ]
+    problems = []
     if others:
         names = [first_few([file.name for file in files], 1) for files, _ in others]
-        problems.append(
+        text = (
             f"{folder}: {sum(len(files) for files, _ in others)} files are not in its longest "
             f"axial series and are left out: {first_few(names, 10)} "
-            f"({'; '.join(dict.fromkeys(reason for _, reason in others))})."
+            f"({'; '.join(dict.fromkeys(reason for _, reason in others))})"
         )
+        problems.append(Problem(text))
     steps = np.diff(longest.positions)
-    if steps.size and (steps.min() == 0 or steps.max() > _GAP_IN_SPACINGS * np.median(steps)):
-        problems.append(
-            f"{folder}: slices are {steps.min():g} to {steps.max():g} mm apart. "
-            "Check that none is missing or repeated."
-        )
-    return longest
+    if steps.size and (steps.min() == 0 or steps.max() > _MAX_GAP_IN_SPACINGS * np.median(steps)):
+        text = f"{folder}: slices are {steps.min():g} to {steps.max():g} mm apart"
+        problems.append(Problem(text, hint="Check that none is missing or repeated."))
+    return longest, problems
+
+
+def studies_with_axial(series: Iterable[Series]) -> set[object]:
+    return {_study_of(each) for each in series if each.kind == AXIAL}
+
+
+def is_used(series: Series, with_axial: set[object]) -> bool:
+    """Whether it is axial CT, or a fallback in a study that has no axial series."""
+    return series.kind == AXIAL or (series.kind.is_fallback and _study_of(series) not in with_axial)
+
+
+def form_one_scan(series: Sequence[Series]) -> bool:
+    """Whether the series are of one study, and the longest has several files."""
+    return bool(series) and len(series[0].files) > 1 and _count_studies(series) == 1
+
+
+def apply_frame_metadata(image: sitk.Image, path: Path, axes: np.ndarray) -> sitk.Image:
+    """Gives each frame of a multi-frame file its own slope, intercept and position.
+
+    ITK rescales every frame as it does the first, and assumes that the frames are in order.
+    """
+    try:
+        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        frames = header.get("PerFrameFunctionalGroupsSequence", [])
+        rescales = [
+            (float(item.RescaleSlope), float(item.RescaleIntercept))
+            for frame in frames
+            for item in frame.get("PixelValueTransformationSequence", [])
+        ]
+        positions = [
+            axes[:, 2] @ np.array(item.ImagePositionPatient, float)
+            for frame in frames
+            for item in frame.get("PlanePositionSequence", [])
+        ]
+    except (AttributeError, TypeError, ValueError, OSError) as error:
+        raise UserError(
+            f"The frames of {path} are not described in full. Export it again."
+        ) from error
+    values = sitk.GetArrayFromImage(image)
+    if len(rescales) == len(values) and len(set(rescales)) > 1:
+        slopes, intercepts = np.array(rescales, np.float32).T[..., None, None]
+        values = (values - intercepts[0]) / slopes[0] * slopes + intercepts
+    direction = image.GetDirection()
+    if len(positions) == len(values):
+        values, direction = values[np.argsort(positions, kind="stable")], axes.ravel().tolist()
+    corrected = sitk.GetImageFromArray(values, isVector=False)
+    corrected.SetDirection(direction)
+    return corrected
 
 
 def _read_header(path: Path) -> _Header | None:
@@ -178,8 +211,8 @@ def _read_header(path: Path) -> _Header | None:
     )
 
 
-def _kind_without_image(path: Path) -> Kind | None:
-    """Of a file in which ITK finds no image. None if it may be a damaged slice."""
+def _kind_without_image(path: Path) -> ScanKind | None:
+    """The kind of a file in which ITK finds no image. None if it may be a damaged slice."""
     if path.name.upper() == _INDEX_NAME:
         return scan_kinds.REPORT
     try:
@@ -193,14 +226,14 @@ def _kind_without_image(path: Path) -> Kind | None:
         for name, value in (values | {"SOPClassUID": values["SOPClassUID"] or stored_as}).items()
     }
     kind = scan_kinds.dicom_kind(tags)
-    return None if kind == AXIAL or kind.may_stand_in else kind
+    return None if kind == AXIAL or kind.is_fallback else kind
 
 
-def _stacked(headers: list[_Header]) -> Series:
+def _stack_files(headers: list[_Header]) -> Series:
     headers = sorted(headers, key=lambda header: (header.alone.positions[0], header.instance))
     first = headers[0].alone
     size = (*first.size[:2], first.size[2] * len(headers))
-    is_shallow = first.kind.may_stand_in and scan_kinds.gives_strips(size, first.axes)
+    is_shallow = first.kind.is_fallback and scan_kinds.is_thin_reformat(size, first.axes)
     return dataclasses.replace(
         first,
         files=[header.alone.files[0] for header in headers],
@@ -217,34 +250,3 @@ def _study_of(series: Series) -> object:
 
 def _count_studies(series: Sequence[Series]) -> int:
     return len({(each.patient, each.study) for each in series})
-
-
-def by_own_frames(image: sitk.Image, path: Path, axes: np.ndarray) -> sitk.Image:
-    """Gives each frame its own slope, intercept and place. `axes` are as in `dicom.Series`."""
-    try:
-        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-        frames = header.get("PerFrameFunctionalGroupsSequence", [])
-        rescales = [
-            (float(item.RescaleSlope), float(item.RescaleIntercept))
-            for frame in frames
-            for item in frame.get("PixelValueTransformationSequence", [])
-        ]
-        positions = [
-            axes[:, 2] @ np.array(item.ImagePositionPatient, float)
-            for frame in frames
-            for item in frame.get("PlanePositionSequence", [])
-        ]
-    except (AttributeError, TypeError, ValueError, OSError) as error:
-        raise UserError(
-            f"The frames of {path} are not described in full. Export it again."
-        ) from error
-    values = sitk.GetArrayFromImage(image)
-    if len(rescales) == len(values) and len(set(rescales)) > 1:
-        slopes, intercepts = np.array(rescales, np.float32).T[..., None, None]
-        values = (values - intercepts[0]) / slopes[0] * slopes + intercepts
-    direction = image.GetDirection()
-    if len(positions) == len(values):
-        values, direction = values[np.argsort(positions, kind="stable")], axes.ravel().tolist()
-    mended = sitk.GetImageFromArray(values, isVector=False)
-    mended.SetDirection(direction)
-    return mended

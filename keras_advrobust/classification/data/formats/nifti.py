@@ -1,4 +1,4 @@
-"""What ITK needs to read NIfTI files, and what it does not check of them."""
+"""Recognizes NIfTI files, and makes the checks on them that ITK omits."""
 
 import gzip
 import os
@@ -13,8 +13,8 @@ from keras_advrobust.classification.data.formats import scan_kinds
 READER = "NiftiImageIO"
 _GZIP_MAGIC = b"\x1f\x8b"
 
-# Rounding or a tilted gantry skews the axes, which ITK then refuses. The nearest square ones will
-# do, since slices are only turned. SimpleITK has no other switch for that, or for its warnings.
+# Rounding or a tilted gantry skews the axes, which ITK then refuses. The nearest orthogonal ones
+# suffice, since slices are only reoriented. SimpleITK has no other switch for this or its warnings.
 os.environ.setdefault("ITK_NIFTI_SFORM_PERMISSIVE", "1")
 sitk.ProcessObject.SetGlobalWarningDisplay(False)
 
@@ -23,7 +23,7 @@ def is_nifti(path: Path) -> bool:
     return path.name.lower().endswith((".nii", ".nii.gz"))
 
 
-def kind_of(path: Path) -> scan_kinds.Kind:
+def kind_of(path: Path) -> scan_kinds.ScanKind:
     """Converters turn a study's scouts and screenshots into NIfTI too. A damaged file is AXIAL."""
     reader = sitk.ImageFileReader()
     reader.SetImageIO(READER)
@@ -35,13 +35,13 @@ def kind_of(path: Path) -> scan_kinds.Kind:
     if reader.GetPixelID() == sitk.sitkVectorUInt8:
         return scan_kinds.COLOUR
     size, direction = reader.GetSize(), reader.GetDirection()
-    if len(size) == 3 and scan_kinds.gives_strips(size, np.reshape(direction, (3, 3))):
+    if len(size) == 3 and scan_kinds.is_thin_reformat(size, np.reshape(direction, (3, 3))):
         return scan_kinds.REFORMAT
     return scan_kinds.AXIAL
 
 
 def has_all_voxels(path: Path, image: sitk.Image) -> bool:
-    """ITK fills what a NIfTI file lacks with zeros, and says nothing."""
+    """Whether the file is complete. ITK silently fills missing voxels with zeros."""
     start, bits = (float(image.GetMetaData(key)) for key in ("vox_offset", "bitpix"))
     needed = start + image.GetNumberOfPixels() * bits / 8
     with path.open("rb") as file:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,10 @@ import pydicom
 import SimpleITK as sitk
 
 from keras_advrobust.classification.data.formats import dicom, nifti
-from keras_advrobust.classification.data.formats.dicom import by_own_frames
-from keras_advrobust.classification.data.formats.scan_kinds import AXIAL, not_axial
+from keras_advrobust.classification.data.formats.scan_kinds import AXIAL, not_axial_error
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.limits import MAX_VOXELS
+from keras_advrobust.io.problems import Problem
 
 _PHOTOMETRIC = "0028|0004"
 
@@ -24,48 +25,42 @@ class Volume:
 
     hounsfield: np.ndarray  # [slices, height, width], of any numeric type
     patient: str | None
+    problems: Sequence[Problem]
 
 
-def read_volume(path: Path, problems: list[str]) -> Volume:
+def read_volume(path: Path) -> Volume:
     """Reads a NIfTI file, a DICOM file or a folder with a DICOM series."""
-    if nifti.is_nifti(path) and not path.is_dir():
-        image, patient = _read_nifti(path), ""
-    else:
-        image, patient = _read_dicom(path, problems)
-    image = sitk.DICOMOrient(image, "LPS")
-    hounsfield = sitk.GetArrayFromImage(image)
-    if hounsfield.min() >= 0:
-        problems.append(
-            f"{path} has no value below 0, though air is -1000 HU. It may be a mask, or not in "
-            "Hounsfield units, and then the window does not suit it."
-        )
-    return Volume(hounsfield, patient or None)
-
-
-def _read_nifti(path: Path) -> sitk.Image:
-    if (kind := nifti.kind_of(path)) != AXIAL:
-        raise not_axial(path, kind)
-    return _read_file(path, nifti.READER)
-
-
-def _read_dicom(path: Path, problems: list[str]) -> tuple[sitk.Image, str]:
-    """The image and its patient id."""
+    patient, problems = "", list[Problem]()
     if path.is_dir():
-        series = dicom.main_series(path, problems)
+        series, problems = dicom.main_series(path)
+        image, patient = _read_series(series, path), series.patient
+    elif nifti.is_nifti(path):
+        if (kind := nifti.kind_of(path)) != AXIAL:
+            raise not_axial_error(path, kind)
+        image = _read_file(path, nifti.READER)
     elif found := dicom.sort_files([path]).series:
-        (series,) = found
+        image, patient = _read_series(found[0], path), found[0].patient
     else:
-        return _read_file(path, dicom.READER), ""  # for ITK's reason
+        image = _read_file(path, dicom.READER)  # raises with ITK's reason
+    hounsfield = sitk.GetArrayFromImage(sitk.DICOMOrient(image, "LPS"))
+    if hounsfield.min() >= 0:
+        text = f"{path} has no value below 0, though air is -1000 HU"
+        hint = "It may be a mask, or not in Hounsfield units, and then the window does not suit it."
+        problems.append(Problem(text, hint=hint))
+    return Volume(hounsfield, patient or None, problems)
+
+
+def _read_series(series: dicom.Series, path: Path) -> sitk.Image:
     if not dicom.is_used(series, set()):
-        raise not_axial(path, series.kind)
+        raise not_axial_error(path, series.kind)
     # File by file, since each has its own slope and intercept, and so its own pixel type.
     images = (_read_file(file, dicom.READER) for file in series.files)
     if len(series.files) < series.size[2]:
-        return by_own_frames(next(images), series.files[0], series.axes), series.patient
+        return dicom.apply_frame_metadata(next(images), series.files[0], series.axes)
     slices = np.concatenate(list(map(sitk.GetArrayFromImage, images)))
     image = sitk.GetImageFromArray(slices, isVector=False)
     image.SetDirection(series.axes.ravel().tolist())
-    return image, series.patient
+    return image
 
 
 def _read_file(path: Path, reader: str) -> sitk.Image:

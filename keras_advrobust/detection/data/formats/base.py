@@ -1,10 +1,8 @@
-"""Labels as a reader finds them, whatever the format."""
+"""What all label readers share: raw labels, box geometry, class ids and XML parsing."""
 
 import dataclasses
-import functools
 import math
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -15,75 +13,81 @@ import msgspec
 from keras_advrobust.detection.data.samples import DetectionSet
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.image_header import ImageHeader, read_header
-from keras_advrobust.io.input_keys import keys_of
+from keras_advrobust.io.input_keys import compute_keys
 from keras_advrobust.io.limits import require_size
 from keras_advrobust.io.problems import Problem
-from keras_advrobust.io.text import to_number
+from keras_advrobust.io.text import parse_number
 
 Box = tuple[float, float, float, float]  # ymin, xmin, ymax, xmax
 
 LARGEST_FRACTION = 2.0
 """A box in fractions of 1 may overrun its image, but one that goes past this is in pixels."""
-
-_UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\0\x1b\u200b\ufeff]")  # colour codes, padding, zero widths
+_HEAD_BYTES = 4096
 
 
 class Label(msgspec.Struct, gc=False):
-    """A struct, since millions of tuples would keep the garbage collector busy."""
+    """One box. It is a struct, since millions of tuples would slow the garbage collector."""
 
-    box: Box  # in pixels, unless the image says otherwise
+    box: Box  # in pixels, unless `RawImage.in_fractions`
     category: int | str  # a class's id or name
     crowd: bool = False
-    area: float = 0.0  # 0 stands for the box's own
+    area: float = 0.0  # in pixels; 0 means the box's area
 
 
 @dataclasses.dataclass(slots=True)
 class RawImage:
-    name: str  # the file's path, unless the image lies in a record
-    stated_size: tuple[float, float]  # height and width, or zeros
+    """An image and its labels as the label file states them, before any check."""
+
+    name: str  # as written, until `resolve_image_paths` makes it the file's path
+    stated_size: tuple[float, float]  # height and width, or zeros if the format has none
     labels: list[Label]
-    in_fractions: bool = False
+    in_fractions: bool = False  # the boxes are in fractions of the image's sides
 
 
-class Content(NamedTuple):
-    """What a quick look at an encoded image tells."""
+@dataclasses.dataclass(frozen=True)
+class SplitLabels:
+    """One split of a data set, before it is read."""
+
+    format: str
+    origin: str  # where its labels are, for messages
+    read: Callable[[], DetectionSet]
+    files: Callable[[], Iterable[Path | str]]  # its label files; others are reported as unread
+    is_empty: bool = False  # tools leave empty files and folders for the splits that they skip
+    problems: Sequence[Problem] = ()  # of the whole set
+
+
+Splits = dict[str, SplitLabels]
+
+
+class ImageInfo(NamedTuple):
+    """What can be learnt from an encoded image without decoding it."""
 
     header: ImageHeader
     file_name: str
     key: str
-    fingerprint: str
+    content_key: str
 
 
-def look_at(file_name: str, encoded: BinaryIO) -> Content:
+def read_image_info(file_name: str, encoded: BinaryIO) -> ImageInfo:
     """Raises as `read_header` does."""
-    keys = keys_of(file_name, encoded)
-    return Content(read_header(encoded), file_name, keys.named, keys.content)
+    keys = compute_keys(file_name, encoded)
+    return ImageInfo(read_header(encoded), file_name, keys.named, keys.content)
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def tidy_name(name: str) -> str:
-    """One spelling for names that look alike: composed accents, and plain letters and spaces."""
-    letters = (
-        unicodedata.normalize("NFKC", character) if _is_full_width(character) else character
-        for character in _UNSEEN.sub("", unicodedata.normalize("NFC", name))
-    )
-    return " ".join("".join(letters).split())
-
-
-def number_classes(images: Iterable[RawImage], declared: Iterable[str] = ()) -> dict[int, str]:
-    """Ids for a format that has only names: from 1 in sorted order, unless the names are ids."""
+def assign_class_ids(images: Iterable[RawImage], declared: Iterable[str] = ()) -> dict[int, str]:
+    """Numbers the class names from 1 in sorted order. Names that are all numbers are the ids."""
     names = {str(label.category) for image in images for label in image.labels}.union(declared)
     if all(name.isdecimal() and len(name) < 10 and name == str(int(name)) for name in names):
         return {int(name): name for name in sorted(names, key=int)}
     return dict(enumerate(sorted(names), start=1))
 
 
-def box_around(xs: Sequence[float], ys: Sequence[float]) -> Box:
+def bounding_box(xs: Sequence[float], ys: Sequence[float]) -> Box:
     return min(ys), min(xs), max(ys), max(xs)
 
 
-def rotated(box: Box, degrees: float) -> Box:
-    """The upright box around one that is turned about its centre, as CVAT's are."""
+def rotated_hull(box: Box, degrees: float) -> Box:
+    """The axis-aligned box around one that is rotated about its centre, as CVAT's are."""
     top, left, bottom, right = box
     height, width = bottom - top, right - left
     sine, cosine = abs(math.sin(math.radians(degrees))), abs(math.cos(math.radians(degrees)))
@@ -92,8 +96,8 @@ def rotated(box: Box, degrees: float) -> Box:
     return top - taller, left - wider, bottom + taller, right + wider
 
 
-def join_classes(classes: dict[int, str], own: dict[int, str], labels: Iterable[Label]) -> None:
-    """Adds another file's `own` classes by name, and gives its `labels` the joint ids."""
+def merge_class_ids(classes: dict[int, str], own: dict[int, str], labels: Iterable[Label]) -> None:
+    """Adds another file's `own` classes to `classes` by name, and relabels its `labels`."""
     id_of = {name: class_id for class_id, name in classes.items()}
     joint = {}
     for class_id, name in own.items():
@@ -105,30 +109,8 @@ def join_classes(classes: dict[int, str], own: dict[int, str], labels: Iterable[
             label.category = joint[int(label.category)]
 
 
-def _is_full_width(character: str) -> bool:
-    return character.isalnum() and unicodedata.east_asian_width(character) == "F"
-
-
-@dataclasses.dataclass(frozen=True)
-class SplitLabels:
-    format: str
-    origin: str  # for messages
-    read: Callable[[], DetectionSet]
-    files: Callable[
-        [], Iterable[Path | str]
-    ]  # the label files and lists that `read` reads or names
-    is_empty: bool = False  # tools leave empty files and folders for the splits that they skip
-    problems: Sequence[Problem] = ()  # of the whole set
-
-
-Splits = dict[str, SplitLabels]
-
-
-_HEAD_BYTES = 4096
-
-
 def root_tag(path: Path) -> str:
-    """The lower-case name of the first element, from a glance at the file's start."""
+    """The lower-case name of an XML file's root element, without parsing the file."""
     with path.open("rb") as file:
         head = re.sub(rb"<!--.*?-->", b"", _as_ascii(file.read(_HEAD_BYTES)), flags=re.DOTALL)
     match = re.search(rb"<(?:\w+:)?(\w+)", head)
@@ -161,7 +143,7 @@ def parse_xml(path: Path, limit: int) -> ElementTree.Element:
 
 def xml_number(text: str | None, what: str, path: Path) -> float:
     try:
-        return to_number(text or "")
+        return parse_number(text or "")
     except ValueError as error:
         raise UserError(f"{path}, {what}: {error}.") from error
 

@@ -13,20 +13,23 @@ from keras_advrobust.detection.data.formats.base import (
     Label,
     RawImage,
     SplitLabels,
-    box_around,
-    join_classes,
-    rotated,
-    tidy_name,
+    Splits,
+    bounding_box,
+    merge_class_ids,
+    rotated_hull,
 )
-from keras_advrobust.detection.data.image_search import base_name, place_images
-from keras_advrobust.detection.data.label_checks import set_from_files
-from keras_advrobust.detection.data.label_files import glance, subfolder
+from keras_advrobust.detection.data.image_search import base_name, resolve_image_paths
+from keras_advrobust.detection.data.label_checks import dataset_from_files
+from keras_advrobust.detection.data.label_files import peek_text
 from keras_advrobust.detection.data.samples import DetectionSet
 from keras_advrobust.errors import UserError, first_few
+from keras_advrobust.io.folders import find_subfolder
+from keras_advrobust.io.names import alphanumeric_key, clean_name
 from keras_advrobust.io.problems import Problem
-from keras_advrobust.io.split_names import simplified, split_of
-from keras_advrobust.io.text import open_text, to_number
+from keras_advrobust.io.split_names import guess_split
+from keras_advrobust.io.text import open_text, parse_number
 
+NAME = "COCO JSON"
 _ClassId = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _SMALL_BYTES = 1 << 20
 
@@ -54,36 +57,39 @@ class _Category(msgspec.Struct):
 
 
 Entry = TypeVar("Entry", _Image, _Annotation, _Category)
-_ANNOTATION_KEYS = {
-    simplified(key): key for key in (*_Annotation.__struct_fields__, "segmentation", "attributes")
-}
+_ANNOTATION_FIELDS = *_Annotation.__struct_fields__, "segmentation", "attributes"
+_ANNOTATION_KEYS = {alphanumeric_key(key): key for key in _ANNOTATION_FIELDS}
 
 
-def may_be_coco(path: Path) -> bool:
-    """Exports put files of notes beside the labels."""
+def matches(path: Path) -> bool:
+    """Whether it may be COCO JSON, and not one of the files of notes that exports include."""
     if path.stat().st_size > _SMALL_BYTES:
-        return bool(re.search(r'"(images|categories|file_?name|image_?id)"', glance(path)))
+        return bool(re.search(r'"(images|categories|file_?name|image_?id)"', peek_text(path)))
     text = path.read_bytes().replace(b"\0", b"").lower()
     return not text or b'"images"' in text  # an empty one is a failed export
 
 
+def find_splits(path: Path, image_folder: Path | None) -> Splits:
+    return {guess_split(path.name): split_labels([path], image_folder)}
+
+
 def is_cvat_subset(path: Path, others: Sequence[Path], image_folder: Path | None) -> bool:
-    """Whether it has images of its own, unlike the file from which the `others` were cut."""
+    """Whether it has images of its own, unlike a file from which the `others` were split."""
     if not path.name.startswith("instances_"):
         return False
-    home = image_folder or subfolder(path.resolve().parent.parent, "images")
-    if home and subfolder(home, _subset(path)):
+    home = image_folder or find_subfolder(path.resolve().parent.parent, "images")
+    if home and find_subfolder(home, _cvat_subset(path)):
         return True
-    return _subset(path) == "default" and all(
+    return _cvat_subset(path) == "default" and all(
         _file_names(path).isdisjoint(_file_names(other)) for other in others if other != path
     )
 
 
-def coco_labels(paths: Sequence[Path], image_folder: Path | None) -> SplitLabels:
-    """The files that make one split together."""
+def split_labels(paths: Sequence[Path], image_folder: Path | None) -> SplitLabels:
+    """One split, from one or more files."""
     read = functools.partial(_read, paths, image_folder)
-    is_empty = all(re.search(r'"images"\s*:\s*\[\s*\]', glance(path)) for path in paths)
-    return SplitLabels("COCO JSON", first_few(paths), read, lambda: paths, is_empty)
+    is_empty = all(re.search(r'"images"\s*:\s*\[\s*\]', peek_text(path)) for path in paths)
+    return SplitLabels(NAME, first_few(paths), read, lambda: paths, is_empty)
 
 
 def read_coco(path: Path, image_folder: Path | None = None) -> DetectionSet:
@@ -96,68 +102,70 @@ def _read(paths: Sequence[Path], image_folder: Path | None) -> DetectionSet:
     images: list[RawImage] = []
     problems: list[Problem] = []
     for path in paths:
-        own, part = _read_labels(path, problems)
-        join_classes(classes, own, (label for image in part for label in image.labels))
-        problems += place_images(part, path, image_folder, split_of(path.name), _subset(path))
+        own, part, label_problems = _read_labels(path)
+        merge_class_ids(classes, own, (label for image in part for label in image.labels))
+        problems += label_problems + resolve_image_paths(
+            part, path, image_folder, guess_split(path.name), _cvat_subset(path)
+        )
         images += part
-    return set_from_files(first_few(paths), dict(sorted(classes.items())), images, problems)
+    return dataset_from_files(first_few(paths), dict(sorted(classes.items())), images, problems)
 
 
-def _subset(path: Path) -> str:
+def _cvat_subset(path: Path) -> str:
     return path.stem.removeprefix("instances_")
 
 
 def _file_names(path: Path) -> set[str]:
-    entries = _entries(_sections(path), "images", _Image, path)
+    entries = _parse_section(_read_sections(path), "images", _Image, path)
     return {base_name(entry.file_name) for entry in entries}
 
 
-def _read_labels(path: Path, problems: list[Problem]) -> tuple[dict[int, str], list[RawImage]]:
-    sections = _sections(path)
+def _read_labels(path: Path) -> tuple[dict[int, str], list[RawImage], list[Problem]]:
+    sections = _read_sections(path)
     images: dict[int | str, RawImage] = {}
-    for entry in _entries(sections, "images", _Image, path):
-        if _plain(entry.id) in images:
+    for entry in _parse_section(sections, "images", _Image, path):
+        if _normalize_id(entry.id) in images:
             raise UserError(f"Two images in {path} have the id {entry.id}. Ids must be unique.")
         size = entry.height or 0, entry.width or 0
-        images[_plain(entry.id)] = RawImage(entry.file_name.strip(), size, [])
-    categories = _entries(sections, "categories", _Category, path)
-    annotations, faulty = _annotations(sections, path)
-    del sections  # which keep the whole text in memory
-    used, strays = set(), []
+        images[_normalize_id(entry.id)] = RawImage(entry.file_name.strip(), size, [])
+    categories = _parse_section(sections, "categories", _Category, path)
+    annotations, faulty = _parse_annotations(sections, path)
+    del sections  # they keep the whole file in memory
+    used, orphans = set(), []
     for annotation in annotations:
-        image = images.get(_plain(annotation.image_id))
+        image = images.get(_normalize_id(annotation.image_id))
         if image is None:
-            strays.append(f"image {annotation.image_id}")
+            orphans.append(f"image {annotation.image_id}")
             continue
         x, y, width, height = annotation.bbox
         box, crowd = (y, x, y + height, x + width), bool(annotation.iscrowd)
         image.labels.append(Label(box, annotation.category_id, crowd, annotation.area or 0.0))
         used.add(annotation.category_id)
     owners = [images[key].name if key in images else f"image {key}" for key in faulty]
-    total = len(annotations) + len(faulty)
-    for names, fault in (owners, "lack a box or a category"), (strays, "are on unlisted images"):
+    total, problems = len(annotations) + len(faulty), []
+    for names, reason in (owners, "lack a box or a category"), (orphans, "are on unlisted images"):
         distinct = list(dict.fromkeys(names))
         if 2 * len(names) > total:
             raise UserError(
-                f"{len(names)} of the {total} annotations of {path} {fault}: "
+                f"{len(names)} of the {total} annotations of {path} {reason}: "
                 f"{first_few(distinct)}. Each needs an image_id, a category_id and a bbox of "
                 "four numbers."
             )
         if names:
-            text = f"{path}: left out {len(names)} annotations that {fault}"
+            text = f"{path}: left out {len(names)} annotations that {reason}"
             problems.append(Problem(text, distinct))
-    return _classes(categories, used, path), list(images.values())
+    return _parse_classes(categories, used, path), list(images.values()), problems
 
 
-def _annotations(
+def _parse_annotations(
     sections: dict[str, msgspec.Raw], path: Path
 ) -> tuple[list[_Annotation], list[int | str]]:
-    """The usable ones, and the image ids of the others."""
+    """The usable annotations, and the image ids of the others. A regular file takes a fast path."""
     if not re.search(rb'"[Rr](otation|OTATION)"', memoryview(sections.get("annotations", b""))):
         with contextlib.suppress(UserError):
-            return _entries(sections, "annotations", _Annotation, path), []
+            return _parse_section(sections, "annotations", _Annotation, path), []
     usable, faulty = [], []
-    key_for = functools.cache(lambda key: _ANNOTATION_KEYS.get(simplified(key), ""))
+    key_for = functools.cache(lambda key: _ANNOTATION_KEYS.get(alphanumeric_key(key), ""))
     try:
         entries = msgspec.json.decode(sections["annotations"], type=list[msgspec.Raw])
     except msgspec.ValidationError as error:
@@ -166,32 +174,32 @@ def _annotations(
         fields = {}
         try:
             fields = {key_for(k): v for k, v in msgspec.json.decode(entry, type=dict).items()}
-            usable.append(_mended(fields))
+            usable.append(_repair_annotation(fields))
         except (msgspec.DecodeError, ValueError):
-            faulty.append(_plain(str(fields.get("image_id"))))
+            faulty.append(_normalize_id(str(fields.get("image_id"))))
     return usable, faulty
 
 
-def _mended(fields: dict[str, Any]) -> _Annotation:
-    """Takes a missing box from its polygons, and turns one by CVAT's rotation."""
+def _repair_annotation(fields: dict[str, Any]) -> _Annotation:
+    """Takes a missing box from its polygons, and applies CVAT's rotation."""
     outline, attributes = fields.get("segmentation"), fields.get("attributes")
     if not fields.get("bbox"):
         polygons = msgspec.convert(outline, list[list[float]], strict=False)
         points = [number for polygon in polygons for number in polygon]
-        top, left, bottom, right = box_around(points[::2], points[1::2])
+        top, left, bottom, right = bounding_box(points[::2], points[1::2])
         fields["bbox"] = left, top, right - left, bottom - top
     annotation = msgspec.convert(fields, _Annotation, strict=False)
-    if isinstance(attributes, dict) and not outline:  # an outline's box is upright already
+    if isinstance(attributes, dict) and not outline:  # an outline's box is not rotated
         named = {key.lower(): value for key, value in attributes.items()}
         with contextlib.suppress(ValueError):  # a user's own attribute of that name
-            if degrees := to_number(str(named.get("rotation", 0))):
+            if degrees := parse_number(str(named.get("rotation", 0))):
                 x, y, width, height = annotation.bbox
-                top, left, bottom, right = rotated((y, x, y + height, x + width), degrees)
+                top, left, bottom, right = rotated_hull((y, x, y + height, x + width), degrees)
                 annotation.bbox, annotation.area = (left, top, right - left, bottom - top), None
     return annotation
 
 
-def _sections(path: Path) -> dict[str, msgspec.Raw]:
+def _read_sections(path: Path) -> dict[str, msgspec.Raw]:
     try:
         with open_text(path) as file:
             document = msgspec.json.decode(file.read(), type=dict[str, msgspec.Raw])
@@ -202,35 +210,35 @@ def _sections(path: Path) -> dict[str, msgspec.Raw]:
             f"{path} is not valid JSON: {error}. Look for a cut-off end, a comment, a stray comma "
             "or NaN."
         ) from error
-    sections = {simplified(key): section for key, section in document.items()}
+    sections = {alphanumeric_key(key): section for key, section in document.items()}
     if not {"images", "categories"} <= sections.keys():
         raise UserError(f"{path} is not a COCO annotation file: it needs images and categories.")
     return sections
 
 
-def _entries(
+def _parse_section(
     sections: dict[str, msgspec.Raw], name: str, kind: type[Entry], path: Path
 ) -> list[Entry]:
-    """A section's entries. The first shows how their keys are spelt, as in FileName."""
+    """A section's entries. The first one shows how their keys are spelt, such as FileName."""
     try:
         raw = msgspec.json.decode(sections.get(name, b"null"), type=list[msgspec.Raw] | None)
         if not raw:
             return []
-        spelt = {simplified(key): key for key in msgspec.json.decode(raw[0], type=dict)}
+        spelt = {alphanumeric_key(key): key for key in msgspec.json.decode(raw[0], type=dict)}
         fields = msgspec.structs.fields(kind)
-        respelt: Any = msgspec.defstruct(
+        renamed: Any = msgspec.defstruct(
             kind.__name__,
             [(each.name, each.type, msgspec.field(default=each.default)) for each in fields],
-            rename={each.name: spelt.get(simplified(each.name), each.name) for each in fields},
+            rename={x.name: spelt.get(alphanumeric_key(x.name), x.name) for x in fields},
             gc=False,
         )
-        return msgspec.json.decode(sections[name], type=list[respelt], strict=False)
+        return msgspec.json.decode(sections[name], type=list[renamed], strict=False)
     except msgspec.DecodeError as error:
         reason = str(error).replace("`$", f"`{name}")
         raise UserError(f"The {name} of {path} do not follow the COCO format: {reason}.") from error
 
 
-def _plain(image_id: int | float | str) -> int | str:
+def _normalize_id(image_id: int | float | str) -> int | str:
     """One spelling for 7, 7.0 and "7"."""
     if isinstance(image_id, int):
         return image_id
@@ -238,7 +246,7 @@ def _plain(image_id: int | float | str) -> int | str:
     return int(text) if re.fullmatch(r"0|-?[1-9]\d{0,99}", text) else text
 
 
-def _classes(categories: list[_Category], used: set[int], path: Path) -> dict[int, str]:
+def _parse_classes(categories: list[_Category], used: set[int], path: Path) -> dict[int, str]:
     classes: dict[int, str] = {}
     for category in categories:
         # Roboflow lists the classes' common parent as one more class.
@@ -247,7 +255,7 @@ def _classes(categories: list[_Category], used: set[int], path: Path) -> dict[in
             for other in categories
             if other is not category
         )
-        name = tidy_name(str(category.name))
+        name = clean_name(str(category.name))
         if not is_dummy and classes.setdefault(category.id, name) != name:
             raise UserError(
                 f"In {path}, both {classes[category.id]} and {name} have the id {category.id}."

@@ -11,25 +11,31 @@ from keras_advrobust.detection.data.formats.base import (
     RawImage,
     SplitLabels,
     Splits,
-    box_around,
-    number_classes,
+    assign_class_ids,
+    bounding_box,
     parse_xml,
-    rotated,
-    tidy_name,
+    root_tag,
+    rotated_hull,
     xml_number,
 )
-from keras_advrobust.detection.data.image_search import place_images
-from keras_advrobust.detection.data.label_checks import set_from_files
+from keras_advrobust.detection.data.image_search import resolve_image_paths
+from keras_advrobust.detection.data.label_checks import dataset_from_files
 from keras_advrobust.detection.data.samples import DetectionSet
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.limits import MAX_SET_FILE_BYTES
+from keras_advrobust.io.names import clean_name
 from keras_advrobust.io.problems import Problem
-from keras_advrobust.io.split_names import WHOLE, split_of
+from keras_advrobust.io.split_names import UNSPLIT, guess_split
 
-_OUTLINES = ("box", "polygon")
+NAME = "CVAT XML"
+_BOX_SHAPES = ("box", "polygon")
 
 
-def cvat_splits(path: Path, image_folder: Path | None) -> Splits:
+def matches(path: Path) -> bool:
+    return root_tag(path) == "annotations"
+
+
+def find_splits(path: Path, image_folder: Path | None) -> Splits:
     """A project's subsets are its splits. Those with other names join the training split."""
     root = parse_xml(path, MAX_SET_FILE_BYTES)
     if root.tag != "annotations":
@@ -40,19 +46,19 @@ def cvat_splits(path: Path, image_folder: Path | None) -> Splits:
     if root.find("track") is not None:
         raise UserError(f"{path} holds video tracks. Export the task as 'CVAT for images'.")
     declared = [
-        tidy_name(label.findtext("name") or "")
+        clean_name(label.findtext("name") or "")
         for label in root.iterfind("meta//labels/label")
         if (label.findtext("type") or "any").strip().lower() in ("any", "rectangle", "polygon")
     ]
     elements = root.findall("image")
-    splits = [split_of(element.get("subset", "")) for element in elements]
-    default = "train" if set(splits) - {WHOLE} else split_of(path.name)
+    splits = [guess_split(element.get("subset", "")) for element in elements]
+    default = "train" if set(splits) - {UNSPLIT} else guess_split(path.name)
     groups = collections.defaultdict(list)
     for element, split in zip(elements, splits, strict=True):
-        groups[default if split == WHOLE else split].append(element)
+        groups[default if split == UNSPLIT else split].append(element)
     return {
         split: SplitLabels(
-            "CVAT XML",
+            NAME,
             _origin(path, split),
             functools.partial(_read, path, group, declared, image_folder, split),
             lambda: [path],
@@ -62,7 +68,7 @@ def cvat_splits(path: Path, image_folder: Path | None) -> Splits:
 
 
 def _origin(path: Path, split: str) -> str:
-    return str(path) if split == split_of(path.name) else f"the {split} subset of {path}"
+    return str(path) if split == guess_split(path.name) else f"the {split} subset of {path}"
 
 
 def _read(
@@ -74,10 +80,10 @@ def _read(
         name = element.get("name", "").strip()
         labels = []
         for shape in element:
-            if shape.tag not in _OUTLINES:
+            if shape.tag not in _BOX_SHAPES:
                 others[shape.tag].append(name)
-            elif label := tidy_name(shape.get("label", "")):
-                labels.append(Label(_box(shape, name, path), label))
+            elif label := clean_name(shape.get("label", "")):
+                labels.append(Label(_parse_box(shape, name, path), label))
             else:
                 raise UserError(f"A {shape.tag} of {name} in {path} has no label.")
         height, width = (
@@ -91,20 +97,20 @@ def _read(
         for tag, names in others.items()
     ]
     for subset, part in subsets.items():
-        problems += place_images(part, path, image_folder, split, subset)
-    classes = number_classes(images, filter(None, declared))
-    return set_from_files(_origin(path, split), classes, images, problems)
+        problems += resolve_image_paths(part, path, image_folder, split, subset)
+    classes = assign_class_ids(images, filter(None, declared))
+    return dataset_from_files(_origin(path, split), classes, images, problems)
 
 
-def _box(shape: Element, image: str, path: Path) -> Box:
-    """A polygon and a rotated box give the upright box around them."""
+def _parse_box(shape: Element, image: str, path: Path) -> Box:
+    """A polygon or a rotated box gives the axis-aligned box around it."""
     if shape.tag == "polygon":
         points = [point.partition(",") for point in shape.get("points", "").split(";")]
         xs, ys = ([xml_number(p[i], f"points of {image}", path) for p in points] for i in (0, 2))
-        return box_around(xs, ys)
+        return bounding_box(xs, ys)
     top, left, bottom, right = (
         xml_number(shape.get(key), f"{key} of {image}", path)
         for key in ("ytl", "xtl", "ybr", "xbr")
     )
     degrees = xml_number(shape.get("rotation", "0"), f"rotation of {image}", path)
-    return rotated((top, left, bottom, right), degrees)
+    return rotated_hull((top, left, bottom, right), degrees)

@@ -1,4 +1,7 @@
-"""Reads TFRecords with the keys of the TensorFlow Object Detection API and the Model Garden."""
+"""Reads and writes TFRecords, with the keys of the Object Detection API and the Model Garden.
+
+Files are accessed through tf.io.gfile, so that they may be in a bucket.
+"""
 
 import contextlib
 import functools
@@ -7,7 +10,7 @@ import itertools
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -16,38 +19,46 @@ from google.protobuf.message import DecodeError
 
 from keras_advrobust.detection.data.formats.base import (
     LARGEST_FRACTION,
-    Content,
+    ImageInfo,
     Label,
     RawImage,
     SplitLabels,
     Splits,
-    look_at,
-    tidy_name,
+    read_image_info,
 )
-from keras_advrobust.detection.data.label_checks import build_set
-from keras_advrobust.detection.data.samples import DetectionSet, LabelledImage, RecordSource
+from keras_advrobust.detection.data.label_checks import build_dataset
+from keras_advrobust.detection.data.samples import (
+    DetectionSet,
+    LabelledImage,
+    RecordSource,
+    joint_class_ids,
+)
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.folders import list_folder
-from keras_advrobust.io.split_names import label_files_by_split
+from keras_advrobust.io.names import clean_name
+from keras_advrobust.io.split_names import group_label_files
 from keras_advrobust.utils.files import SCRATCH_PREFIX, AnyPath, gfile
 from keras_advrobust.utils.terminal import track
 
+NAME = "TFRecords"
 _OTHER_LABELS = (".json", ".xml", ".csv", ".txt", ".yaml", ".yml", ".data", ".zip", ".pbtxt")
 _RECORD_NAME = re.compile(r"\.(tfrecords?|tfrec|record)(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"\d+-of-(\d+)")
+_CORNERS = ("ymin", "xmin", "ymax", "xmax")
+_IMAGES_PER_SHARD = 512  # about 80 MB of COCO
 
 
-def is_record_name(name: str) -> bool:
-    return bool(_RECORD_NAME.search(name)) and not name.startswith(".")
-
-
-def shards_in(folder: AnyPath) -> list[str]:
-    if isinstance(folder, Path):
-        names = list_folder(folder).files
-    else:
-        with gfile(folder) as files:
-            names = sorted(files.listdir(str(folder)))
-    return [str(folder / name) for name in names if is_record_name(name)]
+def find_splits(shards: Sequence[str], is_whole_folder: bool = False) -> Splits:
+    """Groups shards by name. Those of a whole folder must be complete, unlike a pattern's."""
+    return {
+        split: SplitLabels(
+            NAME,
+            _origin(group),
+            functools.partial(_read, group, is_whole_folder),
+            group.copy,
+        )
+        for split, group in group_label_files(shards).items()
+    }
 
 
 def find_shards(data: AnyPath) -> list[str]:
@@ -64,35 +75,70 @@ def find_shards(data: AnyPath) -> list[str]:
     if not shards:
         raise UserError(
             f"{data} holds no TFRecords, and only they can be read from a bucket or by a pattern. "
-            "Give a file or folder on this computer, or convert it with check_data --tfrecords."
+            "Give a file or folder on this computer, or convert it with check_data `tfrecords`."
         )
     return shards
 
 
-def missing_shards(shards: Sequence[str]) -> int:
-    """How many are absent, by names such as train-00003-of-00008."""
+def shards_in(folder: AnyPath) -> list[str]:
+    if isinstance(folder, Path):
+        names = list_folder(folder).files
+    else:
+        with gfile(folder) as files:
+            names = sorted(files.listdir(str(folder)))
+    return [str(folder / name) for name in names if is_record_name(name)]
+
+
+def is_record_name(name: str) -> bool:
+    return bool(_RECORD_NAME.search(name)) and not name.startswith(".")
+
+
+def write_records(splits: Mapping[str, DetectionSet], folder: AnyPath) -> list[str]:
+    """Writes files such as train-00000-of-00004.tfrecord, and returns their paths.
+
+    They get their names only when all are written. The images keep their bytes and keys.
+    """
+    require_no_records(folder)
+    ids = joint_class_ids(splits.values())
+    drafts: dict[str, str] = {}
+    with gfile(folder), contextlib.ExitStack() as cleanup:
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(f"{SCRATCH_PREFIX}*.tfrecord"):  # of a process that was killed
+            _remove(str(leftover))
+        for split, dataset in splits.items():
+            names = list(dataset.classes.values())
+            # Shuffled, because training mixes only a few shards at a time.
+            shuffled = dataset.source.read(tf.constant([0, 0], tf.int64)).as_numpy_iterator()
+            items = track(shuffled, f"Writing {split}", len(dataset))
+            count = math.ceil(len(dataset) / _IMAGES_PER_SHARD)
+            for shard in range(count):
+                name = f"{split}-{shard:05}-of-{count:05}.tfrecord"
+                draft = str(folder / f"{SCRATCH_PREFIX}{name}")
+                drafts[str(folder / name)] = draft
+                cleanup.callback(_remove, draft)
+                with tf.io.TFRecordWriter(draft) as writer:
+                    for index, encoded in itertools.islice(items, math.ceil(len(dataset) / count)):
+                        example = _make_example(dataset.images[index], encoded, names, ids)
+                        writer.write(example.SerializeToString(deterministic=True))
+            next(items, None)  # ends the progress bar
+        for path, draft in drafts.items():
+            tf.io.gfile.rename(draft, path)
+    return list(drafts)
+
+
+def require_no_records(folder: AnyPath) -> None:
+    if folder.exists() and shards_in(folder):
+        raise UserError(f"{folder} already holds TFRecords. Choose another folder.")
+
+
+def _count_missing_shards(shards: Sequence[str]) -> int:
+    """Counts by names such as train-00003-of-00008."""
     totals = {
         _SHARD_NUMBER.sub("", shard): int(match[1])
         for shard in shards
         if (match := _SHARD_NUMBER.search(posixpath.basename(shard)))
     }
     return max(0, sum(totals.values()) - len(shards))
-
-
-CORNERS = ("ymin", "xmin", "ymax", "xmax")
-
-
-def record_splits(shards: Sequence[str], is_whole_folder: bool = False) -> Splits:
-    """Shards that the user did not pick one by one must be complete."""
-    return {
-        split: SplitLabels(
-            "TFRecords",
-            _origin(group),
-            functools.partial(_read, group, is_whole_folder),
-            group.copy,
-        )
-        for split, group in label_files_by_split(shards).items()
-    }
 
 
 def _origin(shards: Sequence[str]) -> str:
@@ -102,27 +148,27 @@ def _origin(shards: Sequence[str]) -> str:
 def _read(shards: Sequence[str], must_be_complete: bool) -> DetectionSet:
     """Goes through the records once for their labels; the images are streamed again later."""
     origin = _origin(shards)
-    if must_be_complete and (count := missing_shards(shards)):
+    if must_be_complete and (count := _count_missing_shards(shards)):
         raise UserError(
             f"{count} shards are missing beside {origin}. Copy or write them again, or give a "
             "pattern to read only these."
         )
     compression = "GZIP" if shards[0].lower().endswith(".gz") else ""
     images: list[RawImage] = []
-    contents, starts = [], []
+    infos, starts = [], []
     classes: dict[int, str] = {}
     for shard in track(shards, "Reading records", len(shards)):
         starts.append(len(images))
-        for number, example in enumerate(_examples(shard, compression), start=1):
+        for number, example in enumerate(_read_examples(shard, compression), start=1):
             place = f"record {number} of {PurePath(shard).name}"
-            image, content = _read_example(example, place, classes)
+            image, info = _read_example(example, place, classes)
             images.append(image)
-            contents.append(content)
+            infos.append(info)
     source = RecordSource(shards, compression, np.array(starts), np.arange(len(images)))
-    return build_set(origin, dict(sorted(classes.items())), images, contents, source)
+    return build_dataset(origin, dict(sorted(classes.items())), images, infos, source)
 
 
-def _examples(shard: str, compression: str) -> Iterator[tf.train.Example]:
+def _read_examples(shard: str, compression: str) -> Iterator[tf.train.Example]:
     with gfile(shard):
         try:
             for records in tf.data.TFRecordDataset(shard, compression).batch(64):
@@ -133,8 +179,8 @@ def _examples(shard: str, compression: str) -> Iterator[tf.train.Example]:
 
 def _read_example(
     example: tf.train.Example, place: str, classes: dict[int, str]
-) -> tuple[RawImage, Content | str]:
-    """The labels, and what the image holds or why it cannot be read. Adds to `classes`."""
+) -> tuple[RawImage, ImageInfo | str]:
+    """The labels, and the image's info or why it cannot be read. Adds new classes to `classes`."""
 
     def values(key: str, *kinds: str) -> list:
         feature = example.features.feature[f"image/{key}"]
@@ -157,8 +203,8 @@ def _read_example(
         )
 
     ids = values("object/class/label", "int64_list")
-    corners = [values(f"object/bbox/{key}") for key in CORNERS]
-    names = [tidy_name(text) for text in texts("object/class/text") or map(str, ids)]
+    corners = [values(f"object/bbox/{key}") for key in _CORNERS]
+    names = [clean_name(text) for text in texts("object/class/text") or map(str, ids)]
     crowd = values("object/is_crowd") or [0] * len(ids)
     areas = values("object/area") or [0.0] * len(ids)
     if any(len(column) != len(ids) for column in [*corners, names, crowd, areas]):
@@ -182,63 +228,12 @@ def _read_example(
     ]
     image = RawImage(name, (sum(values("height")), sum(values("width"))), labels, in_fractions=True)
     try:
-        return image, look_at(file_name, io.BytesIO(encoded))
+        return image, read_image_info(file_name, io.BytesIO(encoded))
     except UserError as error:
         return image, str(error)
 
 
-_IMAGES_PER_SHARD = 512  # about 80 MB of COCO
-
-
-def require_no_records(folder: AnyPath) -> None:
-    if folder.exists() and shards_in(folder):
-        raise UserError(f"{folder} already holds TFRecords. Choose another folder.")
-
-
-def write_records(splits: Mapping[str, DetectionSet], folder: AnyPath) -> list[str]:
-    """Writes files such as train-00000-of-00004.tfrecord, and returns their paths.
-
-    They get their names only when all are written. The images keep their bytes and keys.
-    """
-    require_no_records(folder)
-    ids = _class_ids(splits.values())
-    drafts: dict[str, str] = {}
-    with gfile(folder), contextlib.ExitStack() as cleanup:
-        folder.mkdir(parents=True, exist_ok=True)
-        for leftover in folder.glob(f"{SCRATCH_PREFIX}*.tfrecord"):  # of a process that was killed
-            _remove(str(leftover))
-        for split, dataset in splits.items():
-            names = list(dataset.classes.values())
-            # Shuffled, because training mixes only a few shards at a time.
-            shuffled = dataset.source.read(tf.constant([0, 0], tf.int64)).as_numpy_iterator()
-            items = track(shuffled, f"Writing {split}", len(dataset))
-            count = math.ceil(len(dataset) / _IMAGES_PER_SHARD)
-            for shard in range(count):
-                name = f"{split}-{shard:05}-of-{count:05}.tfrecord"
-                draft = str(folder / f"{SCRATCH_PREFIX}{name}")
-                drafts[str(folder / name)] = draft
-                cleanup.callback(_remove, draft)
-                with tf.io.TFRecordWriter(draft) as writer:
-                    for index, encoded in itertools.islice(items, math.ceil(len(dataset) / count)):
-                        example = _example(dataset.images[index], encoded, names, ids)
-                        writer.write(example.SerializeToString(deterministic=True))
-            next(items, None)  # ends the progress bar
-        for path, draft in drafts.items():
-            tf.io.gfile.rename(draft, path)
-    return list(drafts)
-
-
-def _class_ids(datasets: Iterable[DetectionSet]) -> dict[str, int]:
-    """One id for each name. Formats without ids number each split's classes by themselves."""
-    ids: dict[str, int] = {}
-    for dataset in datasets:
-        for own, name in dataset.classes.items():
-            if name not in ids:
-                ids[name] = max(ids.values()) + 1 if own in ids.values() else own
-    return ids
-
-
-def _example(
+def _make_example(
     image: LabelledImage, encoded: bytes, names: list[str], ids: Mapping[str, int]
 ) -> tf.train.Example:
     classes = [names[index] for index in image.classes]
@@ -257,7 +252,7 @@ def _example(
         },
         "float_list": {
             "object/area": image.areas.tolist(),
-            **{f"object/bbox/{key}": fractions[:, i].tolist() for i, key in enumerate(CORNERS)},
+            **{f"object/bbox/{key}": fractions[:, i].tolist() for i, key in enumerate(_CORNERS)},
         },
     }
     example = tf.train.Example()
