@@ -12,7 +12,7 @@ setup(
     description="Train vision models that stay accurate under noise, blur, shift and attack.",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.11,<3.14",  # TensorFlow 2.20 has no later wheel
+    python_requires=">=3.11.4,<3.14",  # from tarfile's filters to TensorFlow 2.20's last wheel
     packages=[
         *find_packages(include=["keras_advrobust*"]),
         "keras_advrobust.gin_configs",

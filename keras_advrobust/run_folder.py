@@ -55,7 +55,7 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return (self.checkpoints / "checkpoint").is_file()
 
-    def has_sound_model(self) -> bool:
+    def has_intact_model(self) -> bool:
         if not self.best_model.is_file():
             return False
         try:

@@ -25,7 +25,7 @@ from keras_advrobust.io.images import read_image
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.training import train
 from keras_advrobust.training.history import History
-from keras_advrobust.training.loop import _phases
+from keras_advrobust.training.loop import build_phases
 from keras_advrobust.training.plan import plan_run
 from keras_advrobust.training.state import TrainingState
 from keras_advrobust.utils.files import write_json
@@ -50,7 +50,7 @@ class Experiment:
         with tempfile.TemporaryDirectory() as unused:
             self.plan = plan_run(self.task.stages, RunFolder(unused), steps, History(), None)
         sizes = given.batch_size, self.task.training_size
-        phases = list(_phases(self.task, self.plan, given.optimization, *sizes))
+        phases = list(build_phases(self.task, self.plan, given.optimization, *sizes))
         self.state = TrainingState(phases, given.average_decay, given.execution)
 
     def score(self, batch: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:

@@ -32,7 +32,7 @@ class History(list[dict[str, Any]]):
             history.add(best["step"], best["stage"], score, best.get("collapsed", False))
             if is_chief():
                 write_json(run.history, history)
-        if history and not run.has_sound_model():
+        if history and not run.has_intact_model():
             log.warning(f"{run.best_model} is damaged or missing. The last checkpoint replaces it.")
             return cls(entry for entry in history if entry["stage"] != history[-1]["stage"])
         if history and not best:

@@ -96,7 +96,7 @@ def train(
             )
         plan = plan_run(task.stages, run, steps, history, patience)
         optimization = optimization or Optimization()
-        phases = list(_phases(task, plan, optimization, batch_size, epoch_size))
+        phases = list(build_phases(task, plan, optimization, batch_size, epoch_size))
         state = TrainingState(phases, average_decay, execution)
         if manifest:
             state.restore(run.checkpoints)
@@ -179,7 +179,7 @@ def _claim_run_folder(run: RunFolder) -> Iterator[None]:
         yield
 
 
-def _phases(
+def build_phases(
     task: Task, plan: TrainingPlan, optimization: Optimization, batch_size: int, epoch_size: int
 ) -> Iterator[Phase]:
     for stage, length in zip(task.stages, plan.stage_steps, strict=True):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 
 @tf.autograph.experimental.do_not_convert
-def garden_ops() -> ModuleType:
+def model_garden_augment() -> ModuleType:
     with tf.init_scope():  # tensors made on import must outlive the graph being traced
         from official.vision.ops import augment
 

@@ -55,12 +55,3 @@ def titled_progress() -> Iterator[Progress]:
             bar.update(task, description=title, completed=int(100 * fraction))
 
         yield report
-
-
-@contextlib.contextmanager
-def warn_of() -> Iterator[list[str]]:
-    """Yields a list for problems, and logs them at the end."""
-    problems: list[str] = []
-    yield problems
-    for problem in problems:
-        log.warning(problem)

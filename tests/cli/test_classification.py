@@ -164,7 +164,7 @@ def test_a_collapse_is_reported_and_training_images_are_not_scored(
     metrics = task.validate()
     assert metrics["collapsed"]
     assert metrics["mean_balanced_accuracy"] == 0.5
-    assert "it answers opacity for 100%" in caplog.text
+    assert "it predicts opacity for 100%" in caplog.text
 
     moved = shutil.copytree(folders, tmp_path / "moved")
     held_out = 216 - len(task.training_set) - len(task.validation_set)

@@ -72,7 +72,7 @@ def test_a_finished_run_refuses_changed_data_unless_it_is_extended(tmp_path):
     train_ct(data, run)
 
     moved = sample.parent.rename(data / "b" / sample.parent.name)
-    with pytest.raises(UserError, match=r"has finished.*changed.*INIT_FROM"):
+    with pytest.raises(UserError, match=r"has finished.*changed.*init_from"):
         train_ct(data, run)
     moved.rename(sample.parent)
     write_patients(data, [60, 61])
@@ -135,7 +135,7 @@ def test_an_input_that_vanishes_during_training_costs_no_steps(tmp_path):
 
 
 def test_a_loss_that_explodes_but_stays_finite_stops_the_run(tmp_path):
-    with pytest.raises(UserError, match=r"diverged.*the loss rose.*LEARNING_RATE"):
+    with pytest.raises(UserError, match=r"diverged.*the loss rose.*learning_rate"):
         run_toy(tmp_path, 30, optimization=Optimization("adam", 1e3, 4))
 
 
@@ -192,7 +192,7 @@ def test_a_run_whose_last_validation_failed_has_not_finished(tmp_path):
         run_toy(tmp_path, task=task, evaluations=1)
     task = ToyTask()
     task.inputs = lambda: TrainingInputs([(Keys("x", "y"), b"")], [])
-    assert run_toy(tmp_path, task=task, evaluations=1).has_sound_model()
+    assert run_toy(tmp_path, task=task, evaluations=1).has_intact_model()
 
 
 def test_a_checkpoint_with_a_value_for_each_slice_is_not_called_damaged(tmp_path):
@@ -204,5 +204,5 @@ def test_a_checkpoint_with_a_value_for_each_slice_is_not_called_damaged(tmp_path
         return made
 
     run_toy(tmp_path, task=task(10))
-    with pytest.raises(UserError, match="a value for each training slice"):
+    with pytest.raises(UserError, match="a value for each training sample"):
         run_toy(tmp_path, 12, task=task(9))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
-from keras_advrobust.utils.model_garden import garden_ops
+from keras_advrobust.utils.model_garden import model_garden_augment
 from keras_advrobust.utils.validation import require_positive
 
 
@@ -133,7 +133,7 @@ class AutoAugment:
     """
 
     def __call__(self, example: Example, partner: Partner, seed: tf.Tensor) -> Example:
-        policy = garden_ops().AutoAugment("reduced_imagenet")
+        policy = model_garden_augment().AutoAugment("reduced_imagenet")
         return example._replace(image=_apply_to_uint8(policy.distort, example.image))
 
 
@@ -149,7 +149,7 @@ def mix_amplitudes(image: tf.Tensor, other: tf.Tensor, weight: float | tf.Tensor
 
 def distort(image: tf.Tensor, level: float, seed: tf.Tensor) -> tf.Tensor:
     """One of the nine distortions of APRS, at a random strength of up to `level` in 10."""
-    garden, (height, width) = garden_ops(), image.shape[:2]
+    garden, (height, width) = model_garden_augment(), image.shape[:2]
     choice, size, side = tf.unstack(tf.random.stateless_uniform([3], seed))
     strength = (0.1 + size * (level - 0.1)) / 10
     signed = tf.where(side < 0.5, -strength, strength)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_advrobust.utils.model_garden import garden_ops
+from keras_advrobust.utils.model_garden import model_garden_augment
 
 Labelled = tuple[tf.Tensor, tf.Tensor]
 """A uint8 image [H, W, 3], and its boxes [N, 4] as (ymin, xmin, ymax, xmax) in pixels."""
@@ -25,7 +25,7 @@ _COCO_SIDE = 640  # the policy's distances suit COCO's images, so they follow th
 
 def auto_augment(image: tf.Tensor, boxes: tf.Tensor, seed: tf.Tensor) -> Labelled:
     """Applies one sub-policy at random. A box that leaves the image keeps its row, with no area."""
-    policy = garden_ops().AutoAugment.detection_policy_v0()
+    policy = model_garden_augment().AutoAugment.detection_policy_v0()
     choice_seed, seed = tf.unstack(tf.random.split(seed))
     choice = tf.random.stateless_uniform([], choice_seed, 0, len(policy), tf.int32)
     branches = [functools.partial(apply_steps, steps, image, boxes, seed) for steps in policy]
@@ -65,9 +65,9 @@ def _apply(
 ) -> Labelled:
     match name:
         case "Equalize":
-            return garden_ops().equalize(image), boxes
+            return model_garden_augment().equalize(image), boxes
         case "Color":
-            return garden_ops().color(image, 0.1 + 1.8 * strength), boxes
+            return model_garden_augment().color(image, 0.1 + 1.8 * strength), boxes
         case "Cutout":
             return _cut_out(image, point * _size(image), 100 * strength * _scale(image)), boxes
         case "TranslateX_BBox":
@@ -91,7 +91,7 @@ def _warp(image: tf.Tensor, boxes: tf.Tensor, matrix: tf.Tensor, shift: tf.Tenso
     offset = tf.linalg.matvec(inverse, 0.5 - shift) - 0.5
     rows = tf.concat([inverse[::-1, ::-1], offset[::-1, None]], 1)
     transform = tf.concat([tf.reshape(rows, [6]), tf.zeros(2)], 0)
-    warped = garden_ops().transform(image, transform, fill_mode="constant", fill_value=_GREY)
+    warped = model_garden_augment().transform(image, transform, fill_mode="constant", fill_value=_GREY)
     corners = tf.gather(boxes, [[0, 1], [0, 3], [2, 1], [2, 3]], axis=1)
     corners = tf.einsum("ij,ncj->nci", matrix, corners) + shift
     corners = tf.minimum(tf.maximum(corners, 0.0), _size(image))
