@@ -1,4 +1,4 @@
-"""Checks for the signs that a model defeats the attacks without being robust."""
+"""Checks for gradient masking, which makes attacks fail on a model that is not robust."""
 
 from typing import TypedDict
 
@@ -12,7 +12,7 @@ from keras_advrobust.attacks.apgd import APGD
 from keras_advrobust.attacks.base import Attack, AttackResult, Progress
 from keras_advrobust.attacks.classifier import HIDDEN_LOGITS, Classifier, trace_for_any_batch
 from keras_advrobust.attacks.pgd import FGSM
-from keras_advrobust.attacks.search import largest_change
+from keras_advrobust.attacks.search import linf_norm
 from keras_advrobust.attacks.signed_gradient import input_gradient
 from keras_advrobust.attacks.square import Square
 from keras_advrobust.utils.runtime import without_tf32
@@ -20,18 +20,18 @@ from keras_advrobust.utils.runtime import without_tf32
 _APGD_STEPS = 30
 _SQUARE_QUERIES = 300
 _REPEATS = 5
-_ROUNDING = 1e-4
-_SAMPLING_NOISE = 0.02  # on the default sample, one image is luck and two are a sign
+_ROUNDING_TOLERANCE = 1e-4
+_SAMPLING_NOISE = 0.02  # tolerates one image of the default 64, but not two
 _SQUARE_GAIN_IN_AUTOATTACK = 0.002
 
 
 class Finding(TypedDict):
-    """The outcome of one check, as JSON values."""
+    """The result of one check, as JSON values."""
 
     check: str
     suspicious: bool
     value: float
-    message: str  # what was measured and, if it is suspicious, what that means
+    message: str  # the measurement and, if it is suspicious, what it means
 
 
 @without_tf32()
@@ -50,20 +50,20 @@ def check_gradient_masking(
     """Runs every check. If one is suspicious, accuracy under attack may be overstated.
 
     Args:
-        model: As for an attack.
+        model: A classifier, as for `Attack`.
         images: Floats [N, H, W, C] in [0, 1].
         labels: Class numbers [N] or one-hot rows [N, classes].
-        epsilon: In 8-bit levels.
-        autoattack: AutoAttack's result on these images, if at hand. It saves a run of Square.
-        sample_size: The checks that attack or take gradients use this many images, drawn at random.
+        epsilon: In units of 1/255.
+        autoattack: AutoAttack's result on these images, if there is one. It saves a run of Square.
+        sample_size: The size of the random sample for the checks that attack or take gradients.
         batch_size: How many images go through the model at once.
-        seed: Of the sample and the attacks.
-        progress: Handed to the attacks.
+        seed: Seeds the sample and the attacks.
+        progress: Passed to the attacks.
     """
-    classifier = Classifier.of(model)
-    images = base.checked_images(images)
+    classifier = Classifier.wrap(model)
+    images = base.validate_images(images)
     logits = classifier.predict(images, batch_size)
-    labels = base.checked_labels(labels, *logits.shape)
+    labels = base.validate_labels(labels, *logits.shape)
     constant = constant_answer(logits.argmax(1), labels)
     sample = np.random.default_rng(seed).permutation(len(images))[:sample_size]
     images, labels = images[sample], labels[sample]
@@ -71,29 +71,29 @@ def check_gradient_masking(
     apgd = APGD(classifier, steps=_APGD_STEPS, batch_size=batch_size, seed=seed)
     fgsm = FGSM(classifier, batch_size=batch_size)
     square = Square(classifier, queries=_SQUARE_QUERIES, batch_size=batch_size, seed=seed)
-    survivors = apgd(images, labels, epsilon=epsilon, progress=progress).robust
+    robust = apgd(images, labels, epsilon=epsilon, progress=progress).robust
 
     def gain_over_apgd(attack: Attack, epsilon: float) -> float:
-        if not survivors.any():
+        if not robust.any():
             return 0.0
-        result = attack(images[survivors], labels[survivors], epsilon=epsilon, progress=progress)
+        result = attack(images[robust], labels[robust], epsilon=epsilon, progress=progress)
         return float((~result.robust).sum() / len(images))
 
     if autoattack is None:
         gain = gain_over_apgd(square, epsilon)
         black_box = _black_box(gain, _SAMPLING_NOISE, apgd.steps, square.queries)
     else:
-        left, settings = autoattack.notes["accuracy_after"], autoattack.notes["settings"]
-        gain, effort = left["fab"] - left["square"], (settings["steps"], settings["queries"])
-        black_box = _black_box(gain, _SQUARE_GAIN_IN_AUTOATTACK, *effort)
+        accuracy, settings = autoattack.notes["accuracy_after"], autoattack.notes["settings"]
+        gain, cost = accuracy["fab"] - accuracy["square"], (settings["steps"], settings["queries"])
+        black_box = _black_box(gain, _SQUARE_GAIN_IN_AUTOATTACK, *cost)
     return [
         constant,
         _hidden_logits(classifier),
         _random_output(classifier, images[:batch_size]),
         _zero_gradient(classifier, images, labels, batch_size),
         _single_step(gain_over_apgd(fgsm, epsilon)),
-        _smaller_budget(gain_over_apgd(apgd, epsilon / 2)),
-        _unlimited_budget(apgd(images, labels, epsilon=255, progress=progress).accuracy),
+        _smaller_epsilon(gain_over_apgd(apgd, epsilon / 2)),
+        _unlimited_epsilon(apgd(images, labels, epsilon=255, progress=progress).accuracy),
         black_box,
     ]
 
@@ -104,17 +104,17 @@ def _finding(check: str, value: float, limit: float, measured: str, meaning: str
     return Finding(check=check, suspicious=suspicious, value=float(value), message=message)
 
 
-def constant_answer(answers: np.ndarray, labels: np.ndarray) -> Finding:
-    """Whether predicted classes [N] have collapsed to one, given the true ones [N]."""
-    commonest = np.bincount(answers).argmax()
-    share, true_share = np.mean(answers == commonest), np.mean(labels == commonest)
+def constant_answer(predictions: np.ndarray, labels: np.ndarray) -> Finding:
+    """Checks whether the predicted classes [N] have collapsed to one, given the true ones [N]."""
+    top_class = np.bincount(predictions).argmax()
+    fraction, true_fraction = np.mean(predictions == top_class), np.mean(labels == top_class)
     return _finding(
         "constant_answer",
-        share,
-        1 - (1 - true_share) / 10,  # it gives other answers a tenth as often as it should
-        f"The model answers class {commonest} for {share:.1%} of the images; "
-        f"{true_share:.1%} belong to it.",
-        "A constant answer withstands any attack: judge by balanced accuracy.",
+        fraction,
+        1 - (1 - true_fraction) / 10,  # other classes get under a tenth of their true frequency
+        f"The model predicts class {top_class} for {fraction:.1%} of the images; "
+        f"{true_fraction:.1%} belong to it.",
+        "No attack changes a constant prediction, so judge by balanced accuracy.",
     )
 
 
@@ -124,7 +124,7 @@ def _hidden_logits(classifier: Classifier) -> Finding:
         classifier.output_kind == HIDDEN_LOGITS,
         0,
         f"The model ends in {classifier.output_kind}.",
-        "Their logits are out of reach, and a probability of 0 or 1 has no gradient: "
+        "Their logits cannot be recovered, and a probability of 0 or 1 has no gradient: "
         "attack a version that returns logits.",
     )
 
@@ -135,7 +135,7 @@ def _random_output(classifier: Classifier, images: np.ndarray) -> Finding:
     return _finding(
         "random_output",
         spread,
-        _ROUNDING,
+        _ROUNDING_TOLERANCE,
         f"Normalised logits differ by {spread:.2g} between identical calls.",
         "These attacks assume a deterministic model: turn its randomness off for inference.",
     )
@@ -145,20 +145,20 @@ def _zero_gradient(
     classifier: Classifier, images: np.ndarray, labels: np.ndarray, batch_size: int
 ) -> Finding:
     @trace_for_any_batch
-    def is_flat(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    def is_zero(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         def objective(candidates: tf.Tensor) -> tf.Tensor:
             return losses.log_odds_of_error(classifier.logits(candidates), labels)
 
-        return largest_change(input_gradient(objective, images)) == 0
+        return linf_norm(input_gradient(objective, images)) == 0
 
     batches = [slice(first, first + batch_size) for first in range(0, len(images), batch_size)]
-    share = np.concatenate([is_flat(images[rows], labels[rows]) for rows in batches]).mean()
+    fraction = np.concatenate([is_zero(images[rows], labels[rows]) for rows in batches]).mean()
     return _finding(
         "zero_gradient",
-        share,
+        fraction,
         0,
-        f"The gradient is zero, NaN or missing for {share:.1%} of the images.",
-        "Gradient attacks are blind there: look for rounding, thresholds or stop_gradient.",
+        f"The gradient is zero, NaN or missing for {fraction:.1%} of the images.",
+        "Gradient attacks fail on those: look for rounding, thresholds or stop_gradient.",
     )
 
 
@@ -167,28 +167,28 @@ def _single_step(gain: float) -> Finding:
         "single_step",
         gain,
         _SAMPLING_NOISE,
-        f"{gain:.1%} of the images withstand APGD but fall to FGSM.",
+        f"{gain:.1%} of the images are robust to APGD but not to FGSM.",
         "Many steps should beat one, so the gradients mislead.",
     )
 
 
-def _smaller_budget(gain: float) -> Finding:
+def _smaller_epsilon(gain: float) -> Finding:
     return _finding(
         "smaller_budget",
         gain,
         _SAMPLING_NOISE,
-        f"{gain:.1%} of the images withstand APGD but fall to it at half the budget.",
-        "A larger budget should never do worse, so the gradients mislead.",
+        f"{gain:.1%} of the images are robust to APGD at epsilon but not at half of it.",
+        "A larger epsilon should never be weaker, so the gradients mislead.",
     )
 
 
-def _unlimited_budget(accuracy: float) -> Finding:
+def _unlimited_epsilon(accuracy: float) -> Finding:
     return _finding(
         "unlimited_budget",
         accuracy,
         _SAMPLING_NOISE,
-        f"{accuracy:.1%} of the images withstand APGD with no limit on the change.",
-        "None should: the attack is stuck, or the model ignores its input.",
+        f"{accuracy:.1%} of the images are robust to APGD with an unlimited epsilon.",
+        "None should be: the attack is stuck, or the model ignores its input.",
     )
 
 
@@ -197,7 +197,7 @@ def _black_box(gain: float, limit: float, steps: int, queries: int) -> Finding:
         "black_box",
         gain,
         limit,
-        f"{gain:.1%} of the images withstand {steps}-step gradient attacks but fall to "
+        f"{gain:.1%} of the images are robust to {steps}-step gradient attacks but not to "
         f"{queries}-query Square.",
         "Random search should not beat gradients, so the true accuracy may be lower still.",
     )

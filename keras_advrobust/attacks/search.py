@@ -1,4 +1,4 @@
-"""The loop of the long attacks, which drops each sample from the batch as soon as it falls."""
+"""The loop of APGD, FAB and Square, which drops each sample from the batch once it is fooled."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.attacks.base import Batch, Report
+from keras_advrobust.attacks.base import Batch, BatchProgress
 
 
 class SearchState(Protocol):
@@ -19,47 +19,47 @@ class SearchState(Protocol):
 
     @property
     def fooled(self) -> tf.Tensor:
-        """bool [B]: whether `best` is within the budget and fools the model."""
+        """bool [B]: whether `best` is within epsilon and fools the model."""
 
 
 State = TypeVar("State", bound=SearchState)
 
 
-def search(
+def run_search(
     step: Callable[[Batch, State, int], State],
     batch: Batch,
     state: State,
     iterations: int,
-    report: Report,
+    progress: BatchProgress,
 ) -> tf.Tensor:
-    """Applies `step(batch, state, iteration)` in turn, and returns each sample's `best`."""
-    found = np.empty(batch.images.shape, np.float32)
-    rows = np.arange(len(found))
+    """Iterates `state = step(batch, state, iteration)`, and returns each sample's `best`."""
+    adversarial = np.empty(batch.images.shape, np.float32)
+    rows = np.arange(len(adversarial))
     for iteration in range(iterations):
         state = step(batch, state, iteration)
         fooled = state.fooled.numpy()
         if fooled.all():
             break
         if fooled.any():
-            found[rows[fooled]] = state.best.numpy()[fooled]
+            adversarial[rows[fooled]] = state.best.numpy()[fooled]
             rows = rows[~fooled]
             keep = functools.partial(tf.gather, indices=np.flatnonzero(~fooled))
             batch, state = tf.nest.map_structure(keep, (batch, state))
-        report((iteration + 1) / iterations)
-    found[rows] = state.best.numpy()
-    return tf.constant(found)
+        progress((iteration + 1) / iterations)
+    adversarial[rows] = state.best.numpy()
+    return tf.constant(adversarial)
 
 
 def per_image(values: tf.Tensor) -> tf.Tensor:
-    """Makes [B] broadcast over images [B, H, W, C]."""
+    """Reshapes [B] so that it broadcasts over images [B, H, W, C]."""
     return values[:, None, None, None]
 
 
-def choose_rows(condition: tf.Tensor, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
-    """`tf.where` by bool [B] between whole rows, which is many times faster than broadcasting."""
+def select_rows(condition: tf.Tensor, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
+    """Selects whole rows by bool [B]. This is many times faster than a broadcasting `tf.where`."""
     return tf.raw_ops.Select(condition=condition, x=if_true, y=if_false)
 
 
-def largest_change(offsets: tf.Tensor) -> tf.Tensor:
+def linf_norm(perturbations: tf.Tensor) -> tf.Tensor:
     """The L-infinity norms [B] of [B, H, W, C]."""
-    return tf.reduce_max(tf.abs(offsets), axis=[1, 2, 3])
+    return tf.reduce_max(tf.abs(perturbations), axis=[1, 2, 3])

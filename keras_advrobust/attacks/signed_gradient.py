@@ -1,74 +1,29 @@
-"""The step that every L-infinity gradient attack is made of."""
+"""The PGD loop and its signed step, shared by the evaluation attacks and adversarial training."""
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.layers import fused
+from keras_advrobust.utils.runtime import scoped_value
 
 LEVEL = 1 / 255
-"""One 8-bit level: the unit of budgets in configs, flags and public arguments."""
+"""The unit of `epsilon` and of step sizes in public arguments: one step of an 8-bit pixel value."""
 
-
-def project(candidates: tf.Tensor, images: tf.Tensor, radius: float | tf.Tensor) -> tf.Tensor:
-    """Clips `candidates` to within `radius` of `images`, and to [0, 1]."""
-    return tf.clip_by_value(
-        candidates, tf.maximum(images - radius, 0.0), tf.minimum(images + radius, 1.0)
-    )
-
-
-def signed_step(
-    current: tf.Tensor,
-    gradient: tf.Tensor,
-    step_size: float | tf.Tensor,
-    images: tf.Tensor,
-    radius: float | tf.Tensor,
-) -> tf.Tensor:
-    """Moves `current` up the gradient's sign and projects it. Sizes are on the [0, 1] scale.
-
-    A pixel whose gradient is NaN stays where it is.
-    """
-    step = _fused_step if fused.is_enabled() else _step
-    inputs = current, gradient, step_size, images, radius
-    arguments = (tf.convert_to_tensor(value, tf.float32) for value in inputs)
-    return tf.stop_gradient(tf.ensure_shape(step(*arguments), current.shape))
-
-
-def without_nan(gradient: tf.Tensor) -> tf.Tensor:
-    # `tf.where` can broadcast, and is many times slower for it.
-    is_nan = tf.math.is_nan(gradient)
-    return tf.raw_ops.Select(condition=is_nan, x=tf.zeros_like(gradient), y=gradient)
-
-
-def _step(
-    current: tf.Tensor,
-    gradient: tf.Tensor,
-    step_size: tf.Tensor,
-    images: tf.Tensor,
-    radius: tf.Tensor,
-) -> tf.Tensor:
-    return project(current + step_size * tf.sign(without_nan(gradient)), images, radius)
-
-
-_fused_step = fused.kernel(_step)
-
-
-def uniform_noise(random: np.random.Generator, shape: Iterable[int]) -> np.ndarray:
-    """float32 in [-1, 1)."""
-    return 2 * random.random(tuple(shape), np.float32) - 1
-
-
-def random_signs(random: np.random.Generator, shape: Iterable[int]) -> np.ndarray:
-    """float32, each -1 or 1."""
-    return np.copysign(np.float32(1), uniform_noise(random, shape))
-
+_RESCALED_GRADIENT_MAX = 64.0  # leaves float16 room for values 1e3 times larger and 1e9 smaller
 
 Objective = Callable[[tf.Tensor], Any]
-"""Maps candidate images [B, H, W, C] to the per-sample losses [B] that an attack raises."""
+"""Maps candidate images [B, H, W, C] to the per-sample losses [B] that an attack maximises."""
+
+# Not a return value, because attacks run deep inside a training method's `sample_losses`. Every
+# method, a user's own included, would have to pass along a count that only float16 needs.
+_lost_counts: contextvars.ContextVar[list[tf.Tensor] | None] = contextvars.ContextVar(
+    "lost_gradients", default=None
+)
 
 
 def run_pgd(
@@ -83,30 +38,30 @@ def run_pgd(
     unrolled: bool = False,
     steps_past_success: int | tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """Climbs `objective` from `start` by signed steps and returns the last iterate.
+    """Maximises `objective` by projected signed-gradient steps, and returns the last iterate.
 
     It is one `tf.while_loop`, so the objective is traced once, whatever `steps` is. No gradient
     flows out of the result.
 
     Args:
-        objective: Gives the losses to raise.
+        objective: Maps candidate images to the losses [B] to maximise.
         images: float32 [B, H, W, C] in [0, 1], the centre of the L-infinity ball.
         start: The first iterate, shaped like `images`.
-        radius: Of the ball, on the [0, 1] scale. A scalar, or [B, 1, 1, 1].
+        radius: The largest change to a pixel, on the [0, 1] scale. A scalar, or [B, 1, 1, 1].
         step_size: On the [0, 1] scale. A scalar, or [B, 1, 1, 1].
         steps: How many steps to take. With 0, `start` is returned.
         momentum: Decay of the running sum of normalised gradients. 0 follows the gradient itself.
-        unrolled: Trace each step apart, which an objective that talks to other replicas needs.
-        steps_past_success: If given, the objective returns its losses and whether each candidate
-            has succeeded, bool [B]. A sample steps on from this many successes, and stops at the
-            next.
+        unrolled: Trace each step separately, which an objective with collective operations needs.
+        steps_past_success: Turns on early stopping. The objective then returns its losses and
+            whether each candidate fools the model, bool [B]. A sample stops moving once it has
+            fooled the model more than this many times.
     """
 
     def step(
         current: tf.Tensor, velocity: tf.Tensor, lost: tf.Tensor, successes: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
-        outputs, losses, direction = _differentiate(objective, _first, current)
-        lost += count_lost(losses, direction)
+        outputs, losses, direction = _differentiate(objective, _first_output, current)
+        lost += count_lost_gradients(losses, direction)
         if momentum:
             direction = without_nan(direction)
             scale = tf.reduce_mean(tf.abs(direction), axis=[1, 2, 3], keepdims=True)
@@ -115,8 +70,8 @@ def run_pgd(
             successes += tf.cast(outputs[1], tf.int32)
             has_stopped = successes[:, None, None, None] > steps_past_success
             direction = tf.where(has_stopped, 0.0, direction)
-        moved = signed_step(current, direction, step_size, images, radius)
-        return moved, velocity, lost, successes
+        updated = signed_step(current, direction, step_size, images, radius)
+        return updated, velocity, lost, successes
 
     velocity = tf.zeros_like(start) if momentum else tf.zeros([])
     successes = tf.zeros_like(start[:, 0, 0, 0], tf.int32) if steps_past_success is not None else 0
@@ -126,12 +81,61 @@ def run_pgd(
             state = step(*state)
     else:
         state = tf.while_loop(lambda *_: True, step, state, maximum_iterations=steps)
-    report_lost(state[2])
+    record_lost_gradients(state[2])
     return tf.stop_gradient(state[0])
 
 
+def project(candidates: tf.Tensor, images: tf.Tensor, eps: float | tf.Tensor) -> tf.Tensor:
+    """Clips `candidates` to within `eps` of `images`, and to [0, 1]."""
+    return tf.clip_by_value(
+        candidates, tf.maximum(images - eps, 0.0), tf.minimum(images + eps, 1.0)
+    )
+
+
+def signed_step(
+    current: tf.Tensor,
+    gradient: tf.Tensor,
+    step_size: float | tf.Tensor,
+    images: tf.Tensor,
+    eps: float | tf.Tensor,
+) -> tf.Tensor:
+    """Moves `current` along the gradient's sign and projects it. Sizes are on the [0, 1] scale.
+
+    A pixel whose gradient is NaN stays where it is.
+    """
+    step = _fused_signed_step if fused.is_enabled() else _signed_step
+    inputs = current, gradient, step_size, images, eps
+    arguments = (tf.convert_to_tensor(value, tf.float32) for value in inputs)
+    return tf.stop_gradient(tf.ensure_shape(step(*arguments), current.shape))
+
+
+def without_nan(gradient: tf.Tensor) -> tf.Tensor:
+    # `tf.where` supports broadcasting, which makes it many times slower.
+    is_nan = tf.math.is_nan(gradient)
+    return tf.raw_ops.Select(condition=is_nan, x=tf.zeros_like(gradient), y=gradient)
+
+
+def _signed_step(
+    current: tf.Tensor, gradient: tf.Tensor, step_size: tf.Tensor, images: tf.Tensor, eps: tf.Tensor
+) -> tf.Tensor:
+    return project(current + step_size * tf.sign(without_nan(gradient)), images, eps)
+
+
+_fused_signed_step = fused.kernel(_signed_step)
+
+
+def uniform_noise(rng: np.random.Generator, shape: Iterable[int]) -> np.ndarray:
+    """Returns float32 values in [-1, 1)."""
+    return 2 * rng.random(tuple(shape), np.float32) - 1
+
+
+def random_signs(rng: np.random.Generator, shape: Iterable[int]) -> np.ndarray:
+    """Returns float32 values that are each -1 or 1."""
+    return np.copysign(np.float32(1), uniform_noise(rng, shape))
+
+
 def input_gradient(objective: Objective, candidates: tf.Tensor) -> tf.Tensor:
-    """The gradient of each sample's loss for its image alone, with no weight gradients."""
+    """Returns the gradient of each sample's loss with respect to its image, with NaN set to 0."""
     _, _, gradient = evaluate_with_gradient(objective, lambda losses: losses, candidates)
     return gradient
 
@@ -141,12 +145,12 @@ def evaluate_with_gradient(
     loss: Callable[[tf.Tensor], tf.Tensor],
     candidates: tf.Tensor,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The network's outputs, their losses and the `input_gradient`, all from one pass."""
+    """Returns the network's outputs, their losses and the `input_gradient`, from one pass."""
     outputs, losses, gradient = _differentiate(network, loss, candidates)
     return outputs, losses, without_nan(gradient)
 
 
-def _first(outputs: Any) -> tf.Tensor:
+def _first_output(outputs: Any) -> tf.Tensor:
     return tf.nest.flatten(outputs)[0]
 
 
@@ -162,26 +166,18 @@ def _differentiate(
     return outputs, losses, tape.gradient(losses, candidates, unconnected_gradients="zero")
 
 
-_counts: contextvars.ContextVar[list[tf.Tensor] | None] = contextvars.ContextVar(
-    "lost_gradients", default=None
-)
-_LIFTED_SIZE = 64.0  # float16 then has room for gradients 1,000 times larger and 1e9 times smaller
+def track_lost_gradients() -> contextlib.AbstractContextManager[list[tf.Tensor]]:
+    """Yields a list that collects the `count_lost_gradients` of every attack traced inside."""
+    return scoped_value(_lost_counts, [tf.zeros(2)])
 
 
-@contextlib.contextmanager
-def watching_gradients() -> Iterator[list[tf.Tensor]]:
-    """Yields a list that gets the `count_lost` of every attack traced inside."""
-    counts = [tf.zeros(2)]
-    token = _counts.set(counts)
-    try:
-        yield counts
-    finally:
-        _counts.reset(token)
+def count_lost_gradients(losses: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    """Counts the pixels that an attack cannot move, because their gradient is 0, infinite or NaN.
 
-
-def count_lost(losses: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
-    """[lost, all] gradient values of the images whose loss [B] is not 0. Free unless watched."""
-    if _counts.get() is None:
+    Returns [sum of each image's lost fraction, number of images], over the images whose loss [B]
+    is not 0. Outside `track_lost_gradients` it computes nothing and returns zeros.
+    """
+    if _lost_counts.get() is None:
         return tf.zeros(2)
     lost = tf.cast((gradient == 0) | ~tf.math.is_finite(gradient), tf.float32)
     counted = tf.cast(losses != 0, tf.float32)
@@ -190,20 +186,20 @@ def count_lost(losses: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
     )
 
 
-def report_lost(count: tf.Tensor) -> None:
-    if (counts := _counts.get()) is not None:
+def record_lost_gradients(count: tf.Tensor) -> None:
+    if (counts := _lost_counts.get()) is not None:
         counts.append(count)
 
 
 @tf.custom_gradient
-def with_lifted_gradient(logits: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-    """Returns `logits` [B, classes], and brings each row's gradient to a size that float16 holds.
+def with_rescaled_gradient(logits: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """Returns `logits` [B, classes], and rescales each row's gradient to fit in float16.
 
-    That keeps every sign, however confident the network is.
+    That preserves the input gradient's sign, however confident the network is.
     """
 
     def backward(upstream: tf.Tensor) -> tf.Tensor:
         largest = tf.reduce_max(tf.abs(upstream), -1, keepdims=True)
-        return tf.math.divide_no_nan(upstream, largest) * _LIFTED_SIZE
+        return tf.math.divide_no_nan(upstream, largest) * _RESCALED_GRADIENT_MAX
 
     return tf.identity(logits), backward

@@ -1,13 +1,12 @@
 """EfficientNet as a feature extractor."""
 
-import functools
 import math
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint, conv_norm_pairs, conv_pairs
+from keras_advrobust.backbones.timm_checkpoint import Assignments, TimmCheckpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import fused, recomputed, rng
 from keras_advrobust.layers.conv import Conv, ConvNorm
@@ -32,7 +31,7 @@ class EfficientNet(keras.layers.Layer):
     Args:
         width: Multiplies B0's channels.
         depth: Multiplies B0's blocks per stage.
-        drop_connect: The chance of skipping a residual block rises to this with its depth.
+        drop_connect: Stochastic depth: the probability of skipping a block, near the last one.
         pytorch_style: Pad symmetrically and use a BatchNorm epsilon of 1e-5, which weights that
             were trained in PyTorch need.
     """
@@ -45,12 +44,12 @@ class EfficientNet(keras.layers.Layer):
         pytorch_style: bool = False,
         name: str = "backbone",
     ) -> None:
-        super().__init__(name=name, autocast=False)  # 16 bits would round an attack away
+        super().__init__(name=name, autocast=False)  # float16 would round a perturbation away
         self.drop_connect = drop_connect
         style = {"symmetric_padding": pytorch_style, "epsilon": 1e-5 if pytorch_style else 1e-3}
         self.stage_lengths = tuple(math.ceil(depth * stage[0]) for stage in _STAGES)
-        self.feature_channels = tuple(_scaled(_STAGES[i][-1], width) for i in _FEATURE_STAGES)
-        channels = _scaled(_STEM_CHANNELS, width)
+        self.feature_channels = tuple(_scale_width(_STAGES[i][4], width) for i in _FEATURE_STAGES)
+        channels = _scale_width(_STEM_CHANNELS, width)
         with keras.name_scope(name):
             self.stem = _conv_norm(3, channels, "stem", size=3, stride=2, **style)
             self.blocks: list[InvertedBottleneck] = []
@@ -60,7 +59,7 @@ class EfficientNet(keras.layers.Layer):
                     index = len(self.blocks)
                     block = InvertedBottleneck(
                         channels,
-                        _scaled(outputs, width),
+                        _scale_width(outputs, width),
                         size=size,
                         stride=1 if repeat else stride,
                         expansion=expansion,
@@ -68,35 +67,58 @@ class EfficientNet(keras.layers.Layer):
                         **style,
                     )
                     self.blocks.append(block)
-                    channels = _scaled(outputs, width)
+                    channels = _scale_width(outputs, width)
         self.built = True
 
     @property
     def early_layers(self) -> list[keras.Layer]:
-        """Those that make the features at stride 8."""
+        """The stem and the blocks that compute the features at stride 8."""
         return [self.stem, *self.blocks[: sum(self.stage_lengths[: _FEATURE_STAGES[0] + 1])]]
 
     def call(self, x: tf.Tensor, training: bool | None = None) -> list[tf.Tensor]:
         x = fused.swish(self.stem(x, training=training))
         outputs = []
-        for block, survival in zip(self.blocks, self._survivals(x, training), strict=True):
-            x = recomputed(block, x, *survival, training=training)
+        for block, scale in zip(self.blocks, self._drop_connect_scales(x, training), strict=True):
+            x = recomputed(block, x, *scale, training=training)
             outputs.append(x)
         return [outputs[sum(self.stage_lengths[: stage + 1]) - 1] for stage in _FEATURE_STAGES]
 
-    def _survivals(self, x: tf.Tensor, training: bool | None) -> list[list[tf.Tensor]]:
-        """For each block, the factor [B, 1, 1, 1] on its residual branch, or nothing."""
+    def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:
+        names = [
+            f"blocks.{stage}.{repeat}"
+            for stage, length in enumerate(self.stage_lengths)
+            for repeat in range(length)
+        ]
+        # A deeper model of the same width holds every tensor that a shallower one asks for.
+        if sum(name.endswith("conv_dw.weight") for name in checkpoint.tensors) != len(names):
+            raise UserError(
+                f"The weights {checkpoint.source} ({checkpoint.architecture}) are not those of an "
+                f"EfficientNet with {len(names)} blocks. D0 takes B0's, D1 takes B1's, and so on."
+            )
+        yield from checkpoint.conv_norm(self.stem, "conv_stem", "bn1")
+        for block, name in zip(self.blocks, names, strict=True):
+            layers = {"conv_dw": block.depthwise, "conv_pw": block.project}
+            if block.expand is not None:
+                layers = {"conv_pw": block.expand, "conv_dw": block.depthwise}
+                layers["conv_pwl"] = block.project
+            for number, (conv_name, layer) in enumerate(layers.items(), start=1):
+                yield from checkpoint.conv_norm(layer, f"{name}.{conv_name}", f"{name}.bn{number}")
+            yield from checkpoint.conv(block.squeeze, f"{name}.se.conv_reduce")
+            yield from checkpoint.conv(block.excite, f"{name}.se.conv_expand")
+
+    def _drop_connect_scales(self, x: tf.Tensor, training: bool | None) -> list[list[tf.Tensor]]:
+        """Lists for each block the scale [B, 1, 1, 1] of its residual branch, or nothing."""
         count = len(self.blocks)
         if not (training and self.drop_connect):
             return [[]] * count
-        chances = 1 - self.drop_connect * tf.range(count, dtype=tf.float32) / count
-        kept = rng.layer_uniform(keras.ops.shape(x)[0], count) < chances
-        factors = tf.where(kept, 1 / chances, 0.0)[:, None, None]
-        return [[factor] for factor in tf.split(factors, count, -1)]
+        keep_probabilities = 1 - self.drop_connect * tf.range(count, dtype=tf.float32) / count
+        kept = rng.layer_uniform(keras.ops.shape(x)[0], count) < keep_probabilities
+        scales = tf.where(kept, 1 / keep_probabilities, 0.0)[:, None, None]
+        return [[scale] for scale in tf.split(scales, count, -1)]
 
 
 class InvertedBottleneck(keras.layers.Layer):
-    """Expands, convolves depthwise, gates by squeeze-and-excitation, and projects."""
+    """The MBConv block: expansion, depthwise convolution, squeeze-and-excitation, projection."""
 
     def __init__(
         self,
@@ -126,7 +148,7 @@ class InvertedBottleneck(keras.layers.Layer):
         self.built = True
 
     def call(
-        self, inputs: tf.Tensor, survival: tf.Tensor | None = None, training: bool | None = None
+        self, inputs: tf.Tensor, scale: tf.Tensor | None = None, training: bool | None = None
     ) -> tf.Tensor:
         x = inputs
         if self.expand is not None:
@@ -136,11 +158,16 @@ class InvertedBottleneck(keras.layers.Layer):
         x = self.project(x * gate, training=training)
         if not self.residual:
             return x
-        return inputs + (x if survival is None else x * survival)
+        return inputs + (x if scale is None else x * scale)
 
 
-def _scaled(channels: int, width: float) -> int:
-    """Rounds to a multiple of 8, but never down by more than a tenth."""
+def is_pytorch_style(checkpoint: TimmCheckpoint) -> bool:
+    """Whether the weights were trained in PyTorch. timm prefixes TensorFlow ports with "tf_"."""
+    return not checkpoint.architecture.startswith("tf_")
+
+
+def _scale_width(channels: int, width: float) -> int:
+    """Scales by `width` and rounds to a multiple of 8, but never down by more than a tenth."""
     rounded = max(8, int(channels * width + 4) // 8 * 8)
     return rounded + 8 if rounded < 0.9 * channels * width else rounded
 
@@ -154,34 +181,3 @@ def _conv_norm(
 ) -> ConvNorm:
     initializer = _initializer(size, outputs or 1)
     return ConvNorm(inputs, outputs, name=name, size=size, initializer=initializer, **options)
-
-
-def is_pytorch_style(checkpoint: TimmCheckpoint) -> bool:
-    """timm marks the weights that it ported from TensorFlow by their name."""
-    return not checkpoint.architecture.startswith("tf_")
-
-
-def load_efficientnet(backbone: EfficientNet, checkpoint: TimmCheckpoint) -> None:
-    names = [
-        f"blocks.{stage}.{repeat}"
-        for stage, length in enumerate(backbone.stage_lengths)
-        for repeat in range(length)
-    ]
-    # A deeper model of the same width holds every tensor that a shallower one asks for.
-    if sum(name.endswith("conv_dw.weight") for name in checkpoint.tensors) != len(names):
-        raise UserError(
-            f"The weights {checkpoint.source} ({checkpoint.architecture}) are not those of an "
-            f"EfficientNet with {len(names)} blocks. D0 takes B0's, D1 takes B1's, and so on."
-        )
-    conv_norm = functools.partial(conv_norm_pairs, checkpoint)
-    pairs = list(conv_norm(backbone.stem, "conv_stem", "bn1"))
-    for block, name in zip(backbone.blocks, names, strict=True):
-        layers = {"conv_dw": block.depthwise, "conv_pw": block.project}
-        if block.expand is not None:
-            layers = {"conv_pw": block.expand, "conv_dw": block.depthwise}
-            layers["conv_pwl"] = block.project
-        for number, (conv_name, layer) in enumerate(layers.items(), start=1):
-            pairs += conv_norm(layer, f"{name}.{conv_name}", f"{name}.bn{number}")
-        pairs += conv_pairs(checkpoint, block.squeeze, f"{name}.se.conv_reduce")
-        pairs += conv_pairs(checkpoint, block.excite, f"{name}.se.conv_expand")
-    checkpoint.assign(pairs)

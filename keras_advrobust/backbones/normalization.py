@@ -1,4 +1,4 @@
-"""The input scalings that pretrained weights expect."""
+"""The input normalisations that pretrained weights expect."""
 
 import dataclasses
 import statistics
@@ -9,8 +9,8 @@ import tensorflow as tf
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-_TYPICAL_DEVIATION = 0.225
-_HALF_LEVEL = 0.51 / 255  # padding may have been rounded to 8 bits
+_TYPICAL_STD = 0.225
+_ROUNDING_ERROR = 0.51 / 255  # padding may have been rounded to 8 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +22,14 @@ class Normalization:
     padding: tuple[float, float, float]
 
 
+NORMALIZATIONS = {
+    "imagenet": Normalization(IMAGENET_MEAN, IMAGENET_STD, padding=IMAGENET_MEAN),
+    "advprop": Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5), padding=(0.0, 0.0, 0.0)),
+}
+
+
 def normalize(images: tf.Tensor, mean: Sequence[float], std: Sequence[float]) -> tf.Tensor:
-    """Scales float32 [B, H, W, 3] by whole rows: a CPU is slow to broadcast only 3 values."""
+    """Normalises float32 [B, H, W, 3] by whole rows, as a CPU is slow to broadcast 3 values."""
     batch, height, width, _ = shape = keras.ops.shape(images)
     rows = tf.reshape(images, [batch, height, 3 * width])
     means, stds = (tf.tile(tf.constant(x, tf.float32), [width]) for x in (mean, std))
@@ -31,9 +37,9 @@ def normalize(images: tf.Tensor, mean: Sequence[float], std: Sequence[float]) ->
 
 
 def standardize(images: tf.Tensor, normalization: Normalization) -> tf.Tensor:
-    """In place of `normalize`: takes each image's mean colour away, and evens out its contrast.
+    """Normalises each image of [B, H, W, 3] by its own mean colour and standard deviation.
 
-    Padding takes no part, and comes out as 0.
+    Padding is left out of the statistics, and becomes 0.
     """
     batch, height, width, _ = shape = keras.ops.shape(images)
     rows = tf.reshape(images, [batch, height, 3 * width])
@@ -42,8 +48,8 @@ def standardize(images: tf.Tensor, normalization: Normalization) -> tf.Tensor:
     sums = tf.reduce_sum(tf.reshape(tf.reduce_sum(mask * rows, 1), [batch, 1, width, 3]), 2)
     centred = mask * (rows - tf.tile(3 * sums / count, [1, 1, width]))
     variance = tf.reduce_sum(tf.reduce_sum(tf.square(centred), 2), 1)[:, None, None] / count
-    gain = _TYPICAL_DEVIATION / statistics.mean(normalization.std)
-    return tf.reshape(centred * (gain * tf.math.rsqrt(variance + _HALF_LEVEL**2)), shape)
+    gain = _TYPICAL_STD / statistics.mean(normalization.std)
+    return tf.reshape(centred * (gain * tf.math.rsqrt(variance + _ROUNDING_ERROR**2)), shape)
 
 
 def image_mask(images: tf.Tensor, padding: Sequence[float]) -> tf.Tensor:
@@ -53,11 +59,5 @@ def image_mask(images: tf.Tensor, padding: Sequence[float]) -> tf.Tensor:
     difference = tf.abs(rows - tf.tile(tf.constant(padding, tf.float32), [width]))
     in_row = tf.reduce_max(difference, 2, keepdims=True)
     in_column = tf.reduce_max(tf.reshape(tf.reduce_max(difference, 1), [batch, 1, width, 3]), 3)
-    in_row, in_column = (tf.cast(x > _HALF_LEVEL, tf.float32) for x in (in_row, in_column))
+    in_row, in_column = (tf.cast(x > _ROUNDING_ERROR, tf.float32) for x in (in_row, in_column))
     return tf.reshape(in_row * tf.repeat(in_column, 3, axis=2), shape)
-
-
-NORMALIZATIONS = {
-    "imagenet": Normalization(IMAGENET_MEAN, IMAGENET_STD, padding=IMAGENET_MEAN),
-    "advprop": Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5), padding=(0.0, 0.0, 0.0)),
-}

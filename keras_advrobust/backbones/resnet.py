@@ -1,6 +1,5 @@
 """ResNet with bottleneck blocks, as a feature extractor."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint, conv_norm_pairs
+from keras_advrobust.backbones.timm_checkpoint import Assignments, TimmCheckpoint
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import recomputed
 from keras_advrobust.layers.conv import ConvNorm
 
 NORM_SETTINGS: dict[str, Any] = {"epsilon": 1e-4, "momentum": 0.997}
-"""Those of Google's RetinaNet."""
+"""The BatchNorm settings of Google's RetinaNet."""
 
 _EXPANSION = 4
 
@@ -36,7 +35,7 @@ class ResNet(keras.layers.Layer):
         pytorch_style: bool = False,
         name: str = "backbone",
     ) -> None:
-        super().__init__(name=name, autocast=False)  # 16 bits would round an attack away
+        super().__init__(name=name, autocast=False)  # float16 would round a perturbation away
         self.stage_lengths = tuple(stage_lengths)
         self.pytorch_style = pytorch_style
         self.feature_channels = tuple(_EXPANSION * width * 2**stage for stage in (1, 2, 3))
@@ -60,7 +59,7 @@ class ResNet(keras.layers.Layer):
 
     def call(self, x: tf.Tensor, training: bool | None = None) -> list[tf.Tensor]:
         x, padding = tf.nn.relu(self.stem(x, training=training)), "SAME"
-        if self.pytorch_style:  # after a ReLU, zeros never beat a pixel
+        if self.pytorch_style:  # after a ReLU, padding with zeros cannot change a maximum
             x, padding = tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), "VALID"
         x = tf.nn.max_pool2d(x, 3, 2, padding)
         outputs = []
@@ -69,9 +68,30 @@ class ResNet(keras.layers.Layer):
             outputs.append(x)
         return [outputs[end - 1] for end in itertools.accumulate(self.stage_lengths)][1:]
 
+    def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:
+        # Check the name, because SE-ResNet and others hold every tensor of a plain ResNet.
+        architecture = f"resnet{3 * len(self.blocks) + 2}"
+        if checkpoint.architecture != architecture:
+            raise UserError(
+                f"The weights {checkpoint.source} are a {checkpoint.architecture}'s. "
+                f"Set `backbone_weights` to a {architecture}'s."
+            )
+        names = [
+            f"layer{stage}.{repeat}"
+            for stage, length in enumerate(self.stage_lengths, start=1)
+            for repeat in range(length)
+        ]
+        yield from checkpoint.conv_norm(self.stem, "conv1", "bn1")
+        for block, name in zip(self.blocks, names, strict=True):
+            for number, layer in enumerate([block.reduce, block.spatial, block.expand], start=1):
+                yield from checkpoint.conv_norm(layer, f"{name}.conv{number}", f"{name}.bn{number}")
+            if block.shortcut is not None:
+                prefix = f"{name}.downsample"
+                yield from checkpoint.conv_norm(block.shortcut, f"{prefix}.0", f"{prefix}.1")
+
 
 class Bottleneck(keras.layers.Layer):
-    """A residual block that strides in its 3×3 convolution, and starts as its shortcut alone."""
+    """A residual block that strides in its 3×3 convolution. Its last gamma starts at zero."""
 
     def __init__(self, inputs: int, hidden: int, stride: int, name: str, **norm: float) -> None:
         super().__init__(name=name)
@@ -98,27 +118,3 @@ def _conv_norm(inputs: int, outputs: int, name: str, **options: Any) -> ConvNorm
     return ConvNorm(
         inputs, outputs, name=name, initializer=initializer, symmetric_padding=True, **options
     )
-
-
-def load_resnet(backbone: ResNet, checkpoint: TimmCheckpoint) -> None:
-    # By name, as SE-ResNet and others hold every tensor that a plain ResNet asks for.
-    architecture = f"resnet{3 * len(backbone.blocks) + 2}"
-    if checkpoint.architecture != architecture:
-        raise UserError(
-            f"The weights {checkpoint.source} are a {checkpoint.architecture}'s. "
-            f"Set BACKBONE_WEIGHTS to a {architecture}'s."
-        )
-    names = [
-        f"layer{stage}.{repeat}"
-        for stage, length in enumerate(backbone.stage_lengths, start=1)
-        for repeat in range(length)
-    ]
-    conv_norm = functools.partial(conv_norm_pairs, checkpoint)
-    pairs = list(conv_norm(backbone.stem, "conv1", "bn1"))
-    for block, name in zip(backbone.blocks, names, strict=True):
-        for number, layer in enumerate([block.reduce, block.spatial, block.expand], start=1):
-            pairs += conv_norm(layer, f"{name}.conv{number}", f"{name}.bn{number}")
-        if block.shortcut is not None:
-            prefix = f"{name}.downsample"
-            pairs += conv_norm(block.shortcut, f"{prefix}.0", f"{prefix}.1")
-    checkpoint.assign(pairs)

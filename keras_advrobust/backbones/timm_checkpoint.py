@@ -16,6 +16,9 @@ from keras_advrobust.layers.conv import Conv, ConvNorm
 
 WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 
+Assignments = Iterator[tuple[keras.Variable, np.ndarray]]
+"""Variables, each with the value that a checkpoint holds for it."""
+
 
 @dataclasses.dataclass
 class TimmCheckpoint:
@@ -52,13 +55,24 @@ class TimmCheckpoint:
             raise self._mismatch(f"they have no {name}")
         return self.tensors[name]
 
-    def batch_norm(
-        self, norm: keras.Layer, prefix: str
-    ) -> Iterator[tuple[keras.Variable, np.ndarray]]:
-        """Pairs each of a BatchNorm's weights with its value."""
-        leaves = "weight", "bias", "running_mean", "running_var"
-        for variable, leaf in zip(norm.weights, leaves, strict=True):
-            yield variable, self.tensor(f"{prefix}.{leaf}")
+    def conv_kernel(self, prefix: str) -> np.ndarray:
+        """Returns a convolution's kernel as [height, width, inputs, outputs]."""
+        return self.tensor(f"{prefix}.weight").transpose(2, 3, 1, 0)
+
+    def conv(self, layer: Conv, prefix: str) -> Assignments:
+        kernel = self.conv_kernel(prefix)
+        yield layer.kernel, kernel.swapaxes(2, 3) if layer.depthwise else kernel
+        if layer.bias is not None:
+            yield layer.bias, self.tensor(f"{prefix}.bias")
+
+    def batch_norm(self, norm: keras.Layer, prefix: str) -> Assignments:
+        names = "weight", "bias", "running_mean", "running_var"
+        for variable, name in zip(norm.weights, names, strict=True):
+            yield variable, self.tensor(f"{prefix}.{name}")
+
+    def conv_norm(self, layer: ConvNorm, conv_prefix: str, norm_prefix: str) -> Assignments:
+        yield from self.conv(layer.conv, conv_prefix)
+        yield from self.batch_norm(layer.norm, norm_prefix)
 
     def assign(self, pairs: Iterable[tuple[keras.Variable, np.ndarray]]) -> None:
         """Sets each variable to its value, or none of them if a shape is wrong."""
@@ -87,21 +101,6 @@ def _locate(source: str, file_name: str) -> Path:
         raise UserError(
             f"The weights '{source}' are not a folder and could not be downloaded from "
             f"huggingface.co ({type(error).__name__}). Check the name and the connection, or set "
-            f"BACKBONE_WEIGHTS to a folder with {WEIGHTS_FILE} and {CONFIG_FILE}, "
+            f"`backbone_weights` to a folder with {WEIGHTS_FILE} and {CONFIG_FILE}, "
             "or to None to train from scratch."
         ) from error
-
-
-Pairs = Iterator[tuple[keras.Variable, np.ndarray]]
-
-
-def conv_pairs(checkpoint: TimmCheckpoint, layer: Conv, name: str) -> Pairs:
-    axes = (2, 3, 0, 1) if layer.depthwise else (2, 3, 1, 0)
-    yield layer.kernel, checkpoint.tensor(f"{name}.weight").transpose(axes)
-    if layer.bias is not None:
-        yield layer.bias, checkpoint.tensor(f"{name}.bias")
-
-
-def conv_norm_pairs(checkpoint: TimmCheckpoint, layer: ConvNorm, conv: str, norm: str) -> Pairs:
-    yield from conv_pairs(checkpoint, layer.conv, conv)
-    yield from checkpoint.batch_norm(layer.norm, norm)

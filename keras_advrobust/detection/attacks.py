@@ -12,52 +12,54 @@ from keras_advrobust.detection.inference import Inference, Prepared
 from keras_advrobust.detection.methods.losses import LOSSES
 from keras_advrobust.interfaces import Condition
 
-_TERMS = {"total": (0, 1), "class": (0,), "box": (1,)}  # of `DetectionLoss`'s pair
+_LOSS_TERMS = {"total": (0, 1), "class": (0,), "box": (1,)}  # indices into (class, box)
 ATTACKS = ("fgsm", "fgsm_class", "fgsm_box", "pgd", "pgd_class", "pgd_box")
 
 
 class DetectorAttack(NamedTuple):
+    """An attack's settings. The field names are keys in metrics.json."""
+
     loss: str
     steps: int
-    step_share: float  # of epsilon
+    step_share: float  # the step size, as a fraction of epsilon
     random_start: bool
 
     @classmethod
-    def of(cls, cell: Condition) -> "DetectorAttack":
-        method, _, loss = str(cell.attack).partition("_")
+    def of(cls, condition: Condition) -> "DetectorAttack":
+        method, _, loss = str(condition.attack).partition("_")
         if method == "fgsm":
             return cls(loss or "total", 1, 1.0, False)
-        steps = cell.steps or PGD.steps
+        steps = condition.steps or PGD.steps
         return cls(loss or "total", steps, max(1 / 4, 1 / steps), True)
 
     def begin(self, image: Prepared, epsilon: float, seed: list[int]) -> dict[str, np.ndarray]:
-        """One image's `start` [H, W, 3] and `radius` [H, W, 1], which is 0 on the padding."""
+        """Returns one image's `start` [H, W, 3] and `eps` [H, W, 1], which is 0 on the padding."""
         start = image["canvas"].numpy()
         height, width = visible_size(image)
-        radius = np.zeros((*start.shape[:2], 1), np.float32)
-        radius[:height, :width] = epsilon * LEVEL
+        eps = np.zeros((*start.shape[:2], 1), np.float32)
+        eps[:height, :width] = epsilon * LEVEL
         if self.random_start:
-            start = start + radius * uniform_noise(np.random.default_rng(seed), start.shape)
-        return {"start": start, "radius": radius}
+            start = start + eps * uniform_noise(np.random.default_rng(seed), start.shape)
+        return {"start": start, "eps": eps}
 
     def perturb(
         self,
         inference: Inference,
         canvases: tf.Tensor,
-        beginning: dict[str, tf.Tensor],
+        initial: dict[str, tf.Tensor],
         targets: Targets,
     ) -> tf.Tensor:
-        """The attacked canvases [B, H, W, 3], from a batch of what `begin` gives."""
-        loss, radius = LOSSES[inference.loss](), beginning["radius"]
+        """Returns adversarial canvases [B, H, W, 3]. `initial` is a batch of `begin`'s results."""
+        loss, eps = LOSSES[inference.loss](), initial["eps"]
 
         def objective(candidates: tf.Tensor) -> tf.Tensor:
             terms = loss(inference.outputs(candidates), targets)
-            return tf.add_n([terms[index] for index in _TERMS[self.loss]])
+            return tf.add_n([terms[index] for index in _LOSS_TERMS[self.loss]])
 
-        start = project(beginning["start"], canvases, radius)
-        step_size = self.step_share * radius
+        start = project(initial["start"], canvases, eps)
+        step_size = self.step_share * eps
         return run_pgd(
-            objective, canvases, start, radius=radius, step_size=step_size, steps=self.steps
+            objective, canvases, start, radius=eps, step_size=step_size, steps=self.steps
         )
 
 

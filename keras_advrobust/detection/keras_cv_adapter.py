@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from keras_advrobust.detection.anchors import Targets
 from keras_advrobust.detection.methods.det_advprop import DetAdvProp
-from keras_advrobust.detection.methods.losses import DetectionLoss, Outputs
+from keras_advrobust.detection.methods.losses import DetectionLoss
+from keras_advrobust.detection.models.network import Outputs
 from keras_advrobust.errors import UserError
 from keras_advrobust.step import Logs
 
@@ -22,10 +23,10 @@ class KerasCVDetAdvProp(DetAdvProp):
     `bounding_box_format`, ragged or padded with -1.
 
     Args:
-        retinanet: After `convert_to_split`. If it is compiled, its two losses are used.
+        retinanet: The model, after `convert_to_split`. If it is compiled, its losses are used.
         value_range: The lowest and highest pixel value. None takes (0, 255) if the backbone
             has `include_rescaling`.
-        options: `DetAdvProp`'s.
+        **options: The arguments of `DetAdvProp`.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class KerasCVDetAdvProp(DetAdvProp):
         if value_range is None and not getattr(retinanet.backbone, "include_rescaling", False):
             raise UserError(
                 "The backbone does not rescale its input, so the attack cannot tell the pixels' "
-                "range. Give it, such as value_range=(0, 1)."
+                "range. Pass it, for example as `value_range=(0, 1)`."
             )
         network = _UnitRangeNetwork(retinanet, *(value_range or (0, 255)))
         super().__init__(network, detection_loss=_RetinaNetLoss(retinanet), **options)
@@ -58,7 +59,7 @@ class KerasCVDetAdvProp(DetAdvProp):
         return super().test_step(self.encode(data))
 
     def encode(self, data: Any) -> tuple[tf.Tensor, Targets]:
-        """The batch as `DetAdvProp` takes it. The boxes are matched once for all passes."""
+        """Converts a batch for `DetAdvProp`. The boxes are matched once for all passes."""
         images, boxes = (data["images"], data["bounding_boxes"]) if isinstance(data, dict) else data
         if isinstance(images, tf.RaggedTensor):
             raise UserError("The images are ragged. Resize them to one size first.")
@@ -71,14 +72,14 @@ class KerasCVDetAdvProp(DetAdvProp):
             target=retinanet.label_encoder.bounding_box_format,
             images=images,
         )
-        codes, classes = retinanet.label_encoder(images, boxes)
+        deltas, classes = retinanet.label_encoder(images, boxes)
         classes = tf.cast(classes, tf.int32)
-        codes = tf.where(classes[..., None] >= 0, tf.cast(codes, tf.float32), 0.0)
-        return self.network.to_unit_range(images), {"classes": classes, "boxes": codes}
+        deltas = tf.where(classes[..., None] >= 0, tf.cast(deltas, tf.float32), 0.0)
+        return self.network.to_unit_range(images), {"classes": classes, "boxes": deltas}
 
 
 class _UnitRangeNetwork(keras.Model):
-    """Maps images in [0, 1], where attacks work, to the RetinaNet's outputs under our names."""
+    """Makes the RetinaNet take images in [0, 1], as attacks need, and return `Outputs`."""
 
     def __init__(self, retinanet: keras.Model, low: float, high: float) -> None:
         super().__init__(name=retinanet.name, autocast=False)
@@ -121,6 +122,6 @@ class _RetinaNetLoss(DetectionLoss):
 
 
 def _with_padding_row(values: tf.Tensor) -> tf.Tensor:
-    """The label encoder fails on a batch without any row."""
+    """Adds a row of -1, because the label encoder fails on a batch with no rows."""
     padding = [[0, int(axis == 1)] for axis in range(len(values.shape))]
     return tf.pad(tf.cast(values, tf.float32), padding, constant_values=-1)

@@ -1,4 +1,4 @@
-"""What training and evaluation need of tf.distribute."""
+"""Helpers on top of tf.distribute, for training and evaluation."""
 
 from keras_advrobust.distributed.replicas import (
     all_reduce_sum,

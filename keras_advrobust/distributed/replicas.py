@@ -1,6 +1,6 @@
-"""Inside a replica function: this replica's place in the global batch, and sums over it.
+"""Collective operations across replicas, and sharding of a batch over them.
 
-Outside one, there is a single replica.
+Outside a replica function, everything here behaves as if there were a single replica.
 """
 
 import contextlib
@@ -12,14 +12,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from keras_advrobust.utils.runtime import scoped_value
+
 Nest = TypeVar("Nest")
 
-_XLA_GROUP_KEY = 2**20  # strategies count theirs up from 1
+_XLA_GROUP_KEY = 2**20  # clear of the strategies' own group keys, which count up from 1
 _instance_keys = itertools.count(1)
+_xla_context: contextvars.ContextVar[Any] = contextvars.ContextVar("xla", default=None)
+_all_reduce_override: contextvars.ContextVar[Any] = contextvars.ContextVar("sum", default=None)
 
 
-class Link(NamedTuple):
-    """What differs between replicas in an exchange, for a trace that all of them share."""
+class XlaReplicaContext(NamedTuple):
+    """The per-replica inputs that an all-reduce needs when all replicas share one XLA trace."""
 
     replica_id: tf.Tensor
     # A resource on the replica's device. TensorFlow runs stateful calls that have none one after
@@ -27,60 +31,9 @@ class Link(NamedTuple):
     ordering_token: tf.Tensor
 
 
-_link: contextvars.ContextVar[Link | None] = contextvars.ContextVar("link", default=None)
-
-
-@contextlib.contextmanager
-def linked(link: Link | None) -> Iterator[None]:
-    """Lets a function that XLA compiles for several GPUs make exchanges."""
-    token = _link.set(link)
-    try:
-        yield
-    finally:
-        _link.reset(token)
-
-
-_Exchange = Callable[[tf.Tensor], tf.Tensor]
-_exchange: contextvars.ContextVar[_Exchange | None] = contextvars.ContextVar("sum", default=None)
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[list[tf.Tensor]]:
-    """Yields a list that gets the result of each exchange, for `replaying`."""
-    results: list[tf.Tensor] = []
-    exchange = _exchange.get() or _all_reduce
-
-    def record(tensor: tf.Tensor) -> tf.Tensor:
-        results.append(exchange(tensor))
-        return results[-1]
-
-    with _exchanging(record):
-        yield results
-
-
-def replaying(results: list[tf.Tensor]) -> contextlib.AbstractContextManager[None]:
-    """For a second run on the same values, in which only the gradients need an exchange."""
-    remaining = iter(results)
-
-    @tf.custom_gradient
-    def known_sum(_: tf.Tensor, result: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-        return tf.identity(result), lambda upstream: (_all_reduce(upstream), None)
-
-    return _exchanging(lambda tensor: known_sum(tensor, next(remaining)))
-
-
-@contextlib.contextmanager
-def _exchanging(exchange: _Exchange) -> Iterator[None]:
-    token = _exchange.set(exchange)
-    try:
-        yield
-    finally:
-        _exchange.reset(token)
-
-
 def replica_id() -> tf.Tensor:
-    link = _link.get()
-    return link.replica_id if link else tf.distribute.get_replica_context().replica_id_in_sync_group
+    xla = _xla_context.get()
+    return xla.replica_id if xla else tf.distribute.get_replica_context().replica_id_in_sync_group
 
 
 def replica_count() -> int:
@@ -94,15 +47,15 @@ def first_sample(local_size: int | tf.Tensor) -> int | tf.Tensor:
 
 
 def all_reduce_sum(tensors: Nest) -> Nest:
-    """Sums a nest of float32 tensors over the replicas, in one exchange.
+    """Sums a nest of float32 tensors over the replicas, in one all-reduce.
 
-    Not allowed in `tf.cond`, a loop or a nested function, unless that function is `linked`.
+    It is not allowed in `tf.cond`, a loop or a nested function, except in `xla_replica_scope`.
     """
     if replica_count() == 1:
         return tensors
     parts = [tf.convert_to_tensor(tensor) for tensor in tf.nest.flatten(tensors)]
     joined = tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
-    summed = (_exchange.get() or _all_reduce)(joined)
+    summed = (_all_reduce_override.get() or _all_reduce)(joined)
     pieces = tf.split(summed, [tf.size(part) for part in parts])
     shaped = [tf.reshape(x, tf.shape(part)) for x, part in zip(pieces, parts, strict=True)]
     return tf.nest.pack_sequence_as(tensors, shaped)
@@ -113,37 +66,14 @@ def global_size(images: tf.Tensor) -> tf.Tensor:
     return all_reduce_sum(tf.cast(tf.shape(images)[0], tf.float32))
 
 
-def stacked(tensor: tf.Tensor) -> tf.Tensor:
-    """Every replica's value, as [replicas, ...]. Unlike `all_gather`, it has a gradient."""
+def all_gather(tensor: tf.Tensor) -> tf.Tensor:
+    """Stacks every replica's value as [replicas, ...]. Unlike TensorFlow's, it has a gradient."""
     rows = tf.one_hot(first_sample(1), replica_count(), dtype=tensor.dtype)
     return all_reduce_sum(tf.reshape(rows, [-1] + [1] * tensor.shape.rank) * tensor)
 
 
-def _all_reduce(tensor: tf.Tensor) -> tf.Tensor:
-    link, count = _link.get(), replica_count()
-    if link is None:
-        return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
-
-    # The operation that `all_reduce` makes under XLA. That one is tied to the replica that traced
-    # it, and runs Python for its instance key at every step, which XLA then ignores.
-    @tf.custom_gradient
-    def summed(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-        result = tf.raw_ops.CollectiveReduceV2(
-            input=x,
-            group_size=count,
-            group_key=_XLA_GROUP_KEY,
-            instance_key=next(_instance_keys),
-            ordering_token=[link.ordering_token],
-            merge_op="Add",
-            final_op="Id",
-        )
-        return result, summed
-
-    return summed(tensor)
-
-
 def run_distributed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `function` share its batch among the replicas of the strategy in scope at each call.
+    """Makes `function` shard its batch over the replicas of the strategy in scope at each call.
 
     Its arguments are nests of tensors [B, ...] or scalars, and it returns a nest of [B, ...] whose
     rows do not depend on each other. Every worker must make the same calls, and gets all the rows.
@@ -151,7 +81,7 @@ def run_distributed(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.cache
     def compiled_for(strategy: tf.distribute.Strategy) -> Callable[..., Any]:
-        run = functools.partial(_run, strategy, function)
+        run = functools.partial(_shard_and_run, strategy, function)
         return tf.function(run, autograph=False, reduce_retracing=True)
 
     def call(*arguments: Any) -> Any:
@@ -163,20 +93,76 @@ def run_distributed(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _run(strategy: tf.distribute.Strategy, function: Callable[..., Any], arguments: Any) -> Any:
-    size = next(tf.shape(x)[0] for x in tf.nest.flatten(arguments) if x.shape.rank)
-    share = -(-size // strategy.num_replicas_in_sync)
+def xla_replica_scope(xla: XlaReplicaContext | None) -> contextlib.AbstractContextManager[Any]:
+    """Allows all-reduces inside a function that XLA compiles once for several GPUs."""
+    return scoped_value(_xla_context, xla)
 
-    def part_for(context: tf.distribute.experimental.ValueContext) -> Any:
-        # Shares must be equal, so the last sample fills the gap. Its copies are cut off below.
-        rows = tf.minimum(context.replica_id_in_sync_group * share + tf.range(share), size - 1)
+
+@contextlib.contextmanager
+def record_all_reduces() -> Iterator[list[tf.Tensor]]:
+    """Yields a list that collects the result of each all-reduce, for `replay_all_reduces`."""
+    results: list[tf.Tensor] = []
+    all_reduce = _all_reduce_override.get() or _all_reduce
+
+    def record(tensor: tf.Tensor) -> tf.Tensor:
+        results.append(all_reduce(tensor))
+        return results[-1]
+
+    with scoped_value(_all_reduce_override, record):
+        yield results
+
+
+def replay_all_reduces(results: list[tf.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Reuses recorded results in a repeated forward pass, so only its gradients are all-reduced."""
+    remaining = iter(results)
+
+    @tf.custom_gradient
+    def recorded_sum(_: tf.Tensor, result: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        return tf.identity(result), lambda upstream: (_all_reduce(upstream), None)
+
+    return scoped_value(_all_reduce_override, lambda tensor: recorded_sum(tensor, next(remaining)))
+
+
+def _all_reduce(tensor: tf.Tensor) -> tf.Tensor:
+    xla, count = _xla_context.get(), replica_count()
+    if xla is None:
+        return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
+
+    # This is the operation that `all_reduce` emits under XLA. But `all_reduce` is tied to the
+    # replica that traced it, and runs Python at every step for an instance key that XLA ignores.
+    @tf.custom_gradient
+    def summed(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        result = tf.raw_ops.CollectiveReduceV2(
+            input=x,
+            group_size=count,
+            group_key=_XLA_GROUP_KEY,
+            instance_key=next(_instance_keys),
+            ordering_token=[xla.ordering_token],
+            merge_op="Add",
+            final_op="Id",
+        )
+        return result, summed
+
+    return summed(tensor)
+
+
+def _shard_and_run(
+    strategy: tf.distribute.Strategy, function: Callable[..., Any], arguments: Any
+) -> Any:
+    size = next(tf.shape(x)[0] for x in tf.nest.flatten(arguments) if x.shape.rank)
+    shard_size = -(-size // strategy.num_replicas_in_sync)
+
+    def shard_for(context: tf.distribute.experimental.ValueContext) -> Any:
+        # Shards must be equal, so copies of the last sample pad them. `gather` drops those.
+        first = context.replica_id_in_sync_group * shard_size
+        rows = tf.minimum(first + tf.range(shard_size), size - 1)
         return tf.nest.map_structure(lambda x: tf.gather(x, rows) if x.shape.rank else x, arguments)
 
     def gather(parts: Any) -> tf.Tensor:
         dtype = strategy.experimental_local_results(parts)[0].dtype
-        if dtype.is_bool:  # no collective takes them
+        if dtype.is_bool:  # collective operations do not support bool
             parts = strategy.run(lambda part: tf.cast(part, tf.int32), (parts,))
         return tf.cast(strategy.gather(parts, 0)[:size], dtype)
 
-    parts = strategy.experimental_distribute_values_from_function(part_for)
+    parts = strategy.experimental_distribute_values_from_function(shard_for)
     return tf.nest.map_structure(gather, strategy.run(function, parts))

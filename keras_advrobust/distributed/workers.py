@@ -1,4 +1,4 @@
-"""The processes of a cluster: which one writes, what each reads, and how they agree."""
+"""Multi-worker training: which process writes files, what each one reads, and how they agree."""
 
 import functools
 from collections.abc import Callable
@@ -9,45 +9,47 @@ from keras_advrobust.errors import UserError
 
 
 def is_chief() -> bool:
-    """Whether this process is the one that writes, under the strategy in scope."""
-    return not _has_peers() or tf.distribute.get_strategy().extended.should_checkpoint
+    """Whether this process is the one that writes files, under the strategy in scope."""
+    return not _is_multi_worker() or tf.distribute.get_strategy().extended.should_checkpoint
 
 
 def from_each_worker(value: int) -> set[int]:
-    """The values that the workers give. It waits until all have called it."""
-    if not _has_peers():
+    """Gathers `value` from every worker. It waits until all have called it, like a barrier."""
+    if not _is_multi_worker():
         return {value}
-    gather = _gatherer(tf.distribute.get_strategy())
+    gather = _gather_function(tf.distribute.get_strategy())
     return set(gather(tf.constant([value], tf.int64)).numpy().tolist())
 
 
 def worker_share(
     samples: tf.data.Dataset, batch_size: int, context: tf.distribute.InputContext | None
 ) -> tuple[tf.data.Dataset, int]:
-    """This worker's part of each global batch of `samples`, and the size of a replica's batch.
+    """Returns this worker's shard of each global batch of `samples`, and a replica's batch size.
 
-    Replica by replica the parts make up the batch that one device would get.
+    In replica order, the shards make up the batch that a single device would get.
     """
     if context is None:
         return samples, batch_size
     replicas, workers = context.num_replicas_in_sync, context.num_input_pipelines
     if batch_size % replicas:
-        raise UserError(f"BATCH_SIZE ({batch_size}) must be a multiple of the {replicas} replicas.")
+        raise UserError(
+            f"`batch_size` ({batch_size}) must be a multiple of the {replicas} replicas."
+        )
     if workers > 1:
-        share, ours = batch_size // workers, context.input_pipeline_id
-        samples = samples.enumerate().filter(lambda index, _: index // share % workers == ours)
+        shard_size, worker = batch_size // workers, context.input_pipeline_id
+        samples = samples.enumerate().filter(lambda i, _: i // shard_size % workers == worker)
         samples = samples.map(lambda _, sample: sample)
     return samples, batch_size // replicas
 
 
 @functools.cache
-def _gatherer(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], tf.Tensor]:
+def _gather_function(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], tf.Tensor]:
     # Run eagerly, `gather` would trace a new graph at every call.
     return tf.function(
         lambda x: strategy.gather(strategy.run(tf.identity, (x,)), 0), autograph=False
     )
 
 
-def _has_peers() -> bool:
+def _is_multi_worker() -> bool:
     strategy = tf.distribute.get_strategy()
     return tf.distribute.has_strategy() and strategy.extended.experimental_between_graph

@@ -1,4 +1,4 @@
-"""Convolutions that fold in a BatchNorm whenever it uses its moving statistics."""
+"""Convolutions that fold in the following BatchNorm whenever it uses its moving statistics."""
 
 from typing import Any
 
@@ -12,23 +12,24 @@ from keras_advrobust.layers.split_batch_norm import SplitBatchNormalization
 def built_norm(
     channels: int, name: str, epsilon: float = 1e-3, momentum: float = 0.99, gamma: str = "ones"
 ) -> SplitBatchNormalization:
+    """Returns a built split BatchNorm for [B, H, W, channels]. `gamma` names an initializer."""
     norm = SplitBatchNormalization(momentum, epsilon, gamma_initializer=gamma, name=name)
     norm.build((None, None, None, channels))
     return norm
 
 
 class Conv(keras.layers.Layer):
-    """A convolution over [B, H, W, C], in its input's precision. Its weights exist from the start.
+    """A convolution over [B, H, W, C], in its input's precision. It is built on construction.
 
     Args:
         inputs: Input channels.
         outputs: Output channels, or None for a depthwise convolution.
         size: The kernel's side, odd.
         stride: The output's sides are the input's divided by this, rounded up.
-        bias: The bias's first value, or None for no bias.
-        initializer: The kernel's.
+        bias: The bias's initial value, or None for no bias.
+        initializer: The kernel's initializer.
         symmetric_padding: Pad all sides alike, as PyTorch does. TensorFlow's "same" padding puts
-            an odd pixel at the bottom and right.
+            the extra pixel at the bottom and right.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Conv(keras.layers.Layer):
 
 
 class ConvNorm(keras.layers.Layer):
-    """A `Conv` followed by its own split BatchNorm, whose initializer of gamma is `gamma`."""
+    """A `Conv`, which takes the further arguments, followed by a `built_norm`."""
 
     def __init__(
         self,

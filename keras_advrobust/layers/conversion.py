@@ -1,7 +1,7 @@
-"""Gives an existing Keras model split BatchNorm, and takes it away again.
+"""Converts the BatchNorm layers of an existing Keras model to split BatchNorm, and back.
 
-Both change each layer's class in place, and keep its variables. A copy would have to be rebuilt
-from the model's config, which a subclassed model may lack or may fill only in part.
+Both directions change each layer's class in place, and keep its variables. A copy would have to be
+rebuilt from the model's config, which a subclassed model may lack or may fill only in part.
 """
 
 import keras
@@ -21,7 +21,7 @@ _UNBUILT = "it is not built. Call the model on a batch first"
 
 @keras.saving.register_keras_serializable("keras_advrobust")
 class BatchNormalization(SplitBatchNormalization):
-    """A converted layer. Keras files weights by class name, so either form reads the other's."""
+    """A converted layer. It has Keras's class name because saved weights are keyed by it."""
 
 
 def convert_to_split(model: keras.Layer) -> None:
@@ -32,14 +32,14 @@ def convert_to_split(model: keras.Layer) -> None:
     require_batch_norm(model)
     norms = plain_norms(model)
     for norm in norms:
-        if obstacle := _obstacle(norm):
-            raise UserError(f"Cannot convert {norm.name} in {model.name}: {obstacle}.")
+        if reason := _why_not_convertible(norm):
+            raise UserError(f"Cannot convert {norm.name} in {model.name}: {reason}.")
     for layer in all_layers(model):
         is_traced = isinstance(layer.call, tf.types.experimental.PolymorphicFunction)
         if is_traced and plain_norms(layer):
             raise UserError(
                 f"Cannot convert {model.name}: the `call` of {layer.name} is a tf.function, whose "
-                "trace would keep to one branch. Remove the decorator; `fit` traces it anyway."
+                "trace would always use one branch. Remove the decorator; `fit` traces it anyway."
             )
     for norm in norms:
         norm.__class__ = BatchNormalization
@@ -67,7 +67,7 @@ def convert_to_plain(model: keras.Layer) -> None:
         norm.__class__ = keras.layers.BatchNormalization
 
 
-def _obstacle(norm: keras.layers.BatchNormalization) -> str | None:
+def _why_not_convertible(norm: keras.layers.BatchNormalization) -> str | None:
     if type(norm) is not keras.layers.BatchNormalization:
         return f"its class is {type(norm).__name__}. Use Keras's BatchNormalization itself"
     if not norm.built:

@@ -1,28 +1,25 @@
-"""Operations with hand-made gradients that save passes over memory during training.
+"""Operations with custom gradients that save passes over memory during training.
 
 Outside `fast_gradients` each is ordinary TensorFlow, so an exported graph holds no custom
-gradient and no forced XLA compilation. Every choice of operation by device lives here.
+gradient and no forced XLA compilation.
 """
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
+from keras_advrobust.utils.runtime import scoped_value
+
 _enabled = contextvars.ContextVar("fast_gradients", default=False)
 
 
-@contextlib.contextmanager
-def fast_gradients() -> Iterator[None]:
-    """Turns the hand-made gradients on for whatever is traced inside. First derivatives only."""
-    token = _enabled.set(True)
-    try:
-        yield
-    finally:
-        _enabled.reset(token)
+def fast_gradients() -> contextlib.AbstractContextManager[bool]:
+    """Turns the custom gradients on for whatever is traced inside. First derivatives only."""
+    return scoped_value(_enabled, True)
 
 
 def is_enabled() -> bool:
@@ -34,7 +31,7 @@ def has_accelerator() -> bool:
 
 
 def kernel(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """Compiles a small function of tensors into one loop, to be used inside a custom gradient.
+    """Fuses a small function of tensors into one XLA loop, for use inside a custom gradient.
 
     XLA over a whole network is several times slower on a CPU, but is the fastest way to run a
     chain of element-wise operations.
@@ -42,7 +39,7 @@ def kernel(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 
     @tf.function(jit_compile=True, autograph=False)
     def compiled(*tensors: tf.Tensor) -> tf.Tensor:
-        with tf.device(None):  # or it would stay on the replica that traced it
+        with tf.device(None):  # otherwise it would be pinned to the replica that traced it
             return function(*tensors)
 
     @functools.cache
@@ -70,11 +67,11 @@ def swish_and_mean(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def pointwise_conv(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
-    """Maps [..., C] by weights [C, O] or [1, 1, C, O], bias included."""
+    """A 1×1 convolution of [..., C] with weights [C, O] or [1, 1, C, O], plus the bias."""
     inputs, outputs = weights.shape[-2:]
     weights = tf.cast(weights, x.dtype)
     if bias is not None and x.shape.rank == 4 and not is_enabled():
-        # In inference oneDNN merges the bias and a swish into a convolution, not into a product.
+        # For inference, oneDNN fuses a bias and a swish into a convolution, but not a matmul.
         product = tf.nn.conv2d(x, tf.reshape(weights, [1, 1, inputs, outputs]), 1, "SAME")
         return tf.nn.bias_add(product, tf.cast(bias, x.dtype))
     product = tf.matmul(tf.reshape(x, [-1, inputs]), tf.reshape(weights, [inputs, outputs]))
@@ -94,7 +91,7 @@ def _swish(x: tf.Tensor) -> tf.Tensor:
     return x * tf.sigmoid(x)
 
 
-def _swish_slope(x: tf.Tensor) -> tf.Tensor:
+def _swish_derivative(x: tf.Tensor) -> tf.Tensor:
     sigmoid = tf.sigmoid(x)
     return sigmoid * (1 + x * (1 - sigmoid))
 
@@ -108,16 +105,17 @@ _swish_kernel = kernel(_swish)
 
 @kernel
 def _swish_backward(upstream: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    return upstream * _swish_slope(x)
+    return upstream * _swish_derivative(x)
 
 
 @kernel
-def _swish_and_mean_backward(upstream: tf.Tensor, to_mean: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+def _swish_and_mean_backward(upstream: tf.Tensor, d_mean: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     pixels = tf.cast(tf.shape(x)[1] * tf.shape(x)[2], tf.float32)  # too many for float16
-    return (upstream + tf.cast(tf.cast(to_mean, tf.float32) / pixels, x.dtype)) * _swish_slope(x)
+    upstream += tf.cast(tf.cast(d_mean, tf.float32) / pixels, x.dtype)
+    return upstream * _swish_derivative(x)
 
 
-def _shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+def _set_shape_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     result.set_shape(x.shape)
     return result
 
@@ -125,17 +123,17 @@ def _shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 @tf.custom_gradient
 def _fused_swish(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
     def backward(upstream: tf.Tensor) -> tf.Tensor:
-        return _shaped_like(_swish_backward(upstream, x), x)
+        return _set_shape_like(_swish_backward(upstream, x), x)
 
-    return _shaped_like(_swish_kernel(x), x), backward
+    return _set_shape_like(_swish_kernel(x), x), backward
 
 
 @tf.custom_gradient
 def _fused_swish_and_mean(x: tf.Tensor) -> tuple[tuple[tf.Tensor, tf.Tensor], Callable]:
-    def backward(upstream: tf.Tensor, to_mean: tf.Tensor) -> tf.Tensor:
-        return _shaped_like(_swish_and_mean_backward(upstream, to_mean, x), x)
+    def backward(upstream: tf.Tensor, d_mean: tf.Tensor) -> tf.Tensor:
+        return _set_shape_like(_swish_and_mean_backward(upstream, d_mean, x), x)
 
-    return _with_spatial_mean(_shaped_like(_swish_kernel(x), x)), backward
+    return _with_spatial_mean(_set_shape_like(_swish_kernel(x), x)), backward
 
 
 def _cpu_depthwise_conv(x: tf.Tensor, weights: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
@@ -148,16 +146,16 @@ def _cpu_depthwise_conv(x: tf.Tensor, weights: tf.Tensor, stride: int, padding: 
         def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             if stride == 1:
                 flipped = tf.reverse(weights, [0, 1])
-                to_input = tf.nn.depthwise_conv2d(upstream, flipped, strides, padding)
+                input_gradient = tf.nn.depthwise_conv2d(upstream, flipped, strides, padding)
             else:
-                to_input = tf.nn.depthwise_conv2d_backprop_input(
+                input_gradient = tf.nn.depthwise_conv2d_backprop_input(
                     keras.ops.shape(x), weights, upstream, strides, padding
                 )
-            # Spelling the padding out avoids oneDNN's kernel, which is the slower one for 5×5.
+            # Explicit padding avoids oneDNN's kernel, which is the slower one for 5×5.
             sides = zip(x.shape[1:3], result.shape[1:3], strict=True)
-            excess = [max((after - 1) * stride + size - before, 0) for before, after in sides]
+            excess = [max((output - 1) * stride + size - side, 0) for side, output in sides]
             margins = [[0, 0], *([n // 2, n - n // 2] for n in excess), [0, 0]]
-            return to_input, tf.nn.depthwise_conv2d_backprop_filter(
+            return input_gradient, tf.nn.depthwise_conv2d_backprop_filter(
                 x, weights.shape, upstream, strides, padding if size == 3 else margins
             )
 

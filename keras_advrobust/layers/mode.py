@@ -1,11 +1,12 @@
-"""The mode flag that routes every SplitBatchNormalization in a forward pass."""
+"""The scope that selects the branch and statistics of every split BatchNorm in a forward pass."""
 
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
 
 import tensorflow as tf
+
+from keras_advrobust.utils.runtime import scoped_value
 
 MAIN = "main"
 
@@ -35,34 +36,29 @@ def current_mode() -> NormMode:
     return _active.get() or NormMode()
 
 
-@contextlib.contextmanager
 def norm_mode(
     branch: str = MAIN,
     *,
     batch_statistics: bool | None = None,
     update_statistics: bool = True,
     step: tf.Tensor | None = None,
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[NormMode]:
     """Sets how split BatchNorm layers behave, however deep in a model they sit.
 
-    The flag is read while tracing, so enter it inside a `tf.function` or replica function.
+    The mode is read while tracing, so enter it inside a `tf.function` or replica function.
 
     Args:
         branch: The branch whose statistics, gamma and beta are used.
         batch_statistics: Whether to normalise by the batch's statistics or the moving ones.
             None follows the call's `training` argument.
-        update_statistics: Whether batch statistics are folded into the moving ones.
+        update_statistics: Whether batch statistics update the moving ones.
         step: Training steps taken so far. If given, the momentum ramps up with it, so that the
             moving statistics of a short run do not lag behind the weights.
     """
-    token = _active.set(NormMode(branch, batch_statistics, update_statistics, step))
-    try:
-        yield
-    finally:
-        _active.reset(token)
+    return scoped_value(_active, NormMode(branch, batch_statistics, update_statistics, step))
 
 
 def ramped_decay(decay: float, step: tf.Tensor) -> tf.Tensor:
-    """Caps a moving average's decay so that it spans about the last tenth of the steps."""
+    """Caps an EMA's decay so that it averages over about the last tenth of the steps so far."""
     step = tf.cast(step, tf.float32)
     return tf.minimum(float(decay), (1 + step) / (10 + step))

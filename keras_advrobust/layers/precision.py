@@ -1,4 +1,4 @@
-"""Sets the precision in which a built network computes. Its weights stay float32."""
+"""Sets the mixed-precision policy of a built network. Its weights stay float32."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mix
 
 def set_precision(network: keras.Layer, name: str) -> None:
     if name not in _POLICIES:
-        raise UserError(f"PRECISION is one of {', '.join(_POLICIES)}, not {name!r}.")
+        raise UserError(f"`precision` must be one of {', '.join(_POLICIES)}, not {name!r}.")
     for layer in all_layers(network):
         layer.dtype_policy = _POLICIES[name]
 
 
 @contextlib.contextmanager
 def precision(network: keras.Layer, name: str) -> Iterator[None]:
-    """Holds for whatever is traced or saved inside."""
+    """Applies `set_precision` to whatever is traced or saved inside, and then undoes it."""
     before = {layer: layer.dtype_policy for layer in all_layers(network)}
     set_precision(network, name)
     try:

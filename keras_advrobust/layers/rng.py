@@ -1,14 +1,16 @@
-"""Random draws that depend on the sample alone, however a batch is split.
+"""Random values that depend only on the sample and the step, however a batch is split.
 
 `seeds` are int32 [B, 2]: a seed of TensorFlow's stateless generator for each sample. XLA makes
-other numbers from the same seeds.
+different values from the same seeds.
 """
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+
+from keras_advrobust.utils.runtime import scoped_value
 
 _active: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar("seeds", default=None)
 
@@ -20,35 +22,30 @@ def sample_seeds(seed: int, step: int | tf.Tensor, indices: tf.Tensor) -> tf.Ten
 
 
 def fold_in(seeds: tf.Tensor, number: int) -> tf.Tensor:
-    """Other seeds for the same samples, for a draw that must not repeat the one from `seeds`."""
+    """Derives new seeds for the same samples. Each `number` gives independent random values."""
     return seeds + tf.constant([number, 0])
 
 
 def uniform(seeds: tf.Tensor, shape: Sequence[int] | tf.Tensor) -> tf.Tensor:
     """Float32 [B, *shape] in [0, 1)."""
-    return _for_each(tf.random.stateless_uniform, seeds, shape)
+    return _per_sample(tf.random.stateless_uniform, seeds, shape)
 
 
 def normal(seeds: tf.Tensor, shape: Sequence[int] | tf.Tensor) -> tf.Tensor:
-    """Float32 [B, *shape] with mean 0 and deviation 1."""
-    return _for_each(tf.random.stateless_normal, seeds, shape)
+    """Float32 [B, *shape] with mean 0 and standard deviation 1."""
+    return _per_sample(tf.random.stateless_normal, seeds, shape)
 
 
-@contextlib.contextmanager
-def seeded_layers(seeds: tf.Tensor) -> Iterator[None]:
+def seeded_layers(seeds: tf.Tensor) -> contextlib.AbstractContextManager[tf.Tensor]:
     """Gives `layer_uniform` its seeds, for one forward pass."""
-    token = _active.set(seeds)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+    return scoped_value(_active, seeds)
 
 
 def layer_uniform(batch_size: int | tf.Tensor, count: int) -> tf.Tensor:
-    """[B, count] for a network to draw once in a pass. Unseeded outside `seeded_layers`."""
+    """Uniform [B, count], for a network to call once a pass. Unseeded outside `seeded_layers`."""
     seeds = _active.get()
     return tf.random.uniform([batch_size, count]) if seeds is None else uniform(seeds, [count])
 
 
-def _for_each(draw: Callable, seeds: tf.Tensor, shape: Sequence[int] | tf.Tensor) -> tf.Tensor:
-    return tf.map_fn(lambda seed: draw(shape, seed), seeds, fn_output_signature=tf.float32)
+def _per_sample(sampler: Callable, seeds: tf.Tensor, shape: Sequence[int] | tf.Tensor) -> tf.Tensor:
+    return tf.map_fn(lambda seed: sampler(shape, seed), seeds, fn_output_signature=tf.float32)

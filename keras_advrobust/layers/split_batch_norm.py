@@ -47,7 +47,7 @@ class SplitBatchNormalization(keras.layers.BatchNormalization):
         frozen_statistics: Always normalise by the moving statistics and never update them.
             Gamma and beta still train; `trainable=False` freezes those too.
         synchronized: Take batch statistics over all replicas.
-        kwargs: `keras.layers.BatchNormalization`'s other arguments, except for `renorm`.
+        **kwargs: `keras.layers.BatchNormalization`'s other arguments, except for `renorm`.
     """
 
     def __init__(
@@ -67,11 +67,11 @@ class SplitBatchNormalization(keras.layers.BatchNormalization):
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         super().build(input_shape)
-        self.input_spec = None  # which would fix the rank
+        self.input_spec = None  # Keras's spec would fix the input's rank
         self.reset_branches()
 
     def reset_branches(self) -> None:
-        """Leaves only the main branch."""
+        """Removes the auxiliary branches."""
         main = Branch(self.gamma, self.beta, self.moving_mean, self.moving_variance)
         self.branches = {MAIN: main}
 
@@ -107,14 +107,14 @@ class SplitBatchNormalization(keras.layers.BatchNormalization):
     ) -> tf.Tensor:
         axis = self.axis % inputs.shape.rank
         if not self.uses_batch_statistics(training):
-            return _apply(inputs, axis, *self.scale_and_shift())
+            return _apply_affine(inputs, axis, *self.scale_and_shift())
         branch, mode = self._active_branch(), current_mode()
-        is_shared = self.synchronized and replicas.replica_count() > 1
-        if is_shared or mask is not None or (inputs.shape.rank, axis) != (4, 3):
+        is_cross_replica = self.synchronized and replicas.replica_count() > 1
+        if is_cross_replica or mask is not None or (inputs.shape.rank, axis) != (4, 3):
             mean, variance = _moments(tf.cast(inputs, tf.float32), axis, mask)
-            if is_shared:
-                mean, variance = _over_replicas(mean, variance)
-            outputs = _apply(inputs, axis, *self._affine_map(branch, mean, variance))
+            if is_cross_replica:
+                mean, variance = _combine_replica_moments(mean, variance)
+            outputs = _apply_affine(inputs, axis, *self._affine_map(branch, mean, variance))
         else:
             outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
                 inputs, *branch.scale_and_offset(), epsilon=self.epsilon
@@ -167,9 +167,9 @@ def require_batch_norm(model: keras.Layer) -> None:
 
 
 def is_synchronized(model: keras.Layer) -> bool:
-    """Whether a pass with batch statistics talks to other replicas, which a loop forbids."""
-    has_peers = tf.distribute.get_strategy().num_replicas_in_sync > 1
-    return has_peers and any(getattr(x, "synchronized", False) for x in all_layers(model))
+    """Whether BatchNorm runs collective operations, which `tf.while_loop` and `tf.cond` forbid."""
+    has_replicas = tf.distribute.get_strategy().num_replicas_in_sync > 1
+    return has_replicas and any(getattr(x, "synchronized", False) for x in all_layers(model))
 
 
 def with_all_branches(model: keras.Layer) -> list[keras.Variable]:
@@ -215,7 +215,7 @@ def _moments(inputs: tf.Tensor, axis: int, mask: tf.Tensor | None) -> tuple[tf.T
         return tf.nn.weighted_moments(inputs, axes, tf.cast(mask, tf.float32)[..., None])
 
     def mean_of(x: tf.Tensor) -> tf.Tensor:
-        # One long sum rounds so badly that gradients would vary by 1e-4 with the batch's split.
+        # One long sum has so much rounding error that gradients would vary by 1e-4 with sharding.
         for other in reversed(axes):
             x = tf.reduce_mean(x, other, keepdims=True)
         return x
@@ -225,21 +225,21 @@ def _moments(inputs: tf.Tensor, axis: int, mask: tf.Tensor | None) -> tuple[tf.T
     return tf.reshape(mean, [-1]), tf.reshape(variance, [-1])
 
 
-def _over_replicas(mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Joins the moments of equal shares in one exchange, and subtracts no large squares."""
-    means, variances = tf.unstack(replicas.stacked(tf.stack([mean, variance])), axis=1)
-    mean, spread = tf.nn.moments(means, [0])
-    return mean, spread + tf.reduce_mean(variances, 0)
+def _combine_replica_moments(mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Combines the moments of equal shards in one all-reduce, without computing E[x²] - E[x]²."""
+    means, variances = tf.unstack(replicas.all_gather(tf.stack([mean, variance])), axis=1)
+    mean, variance_of_means = tf.nn.moments(means, [0])
+    return mean, variance_of_means + tf.reduce_mean(variances, 0)
 
 
-def _apply(inputs: tf.Tensor, axis: int, scale: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
-    if later_axes := inputs.shape.rank - 1 - axis:
-        scale, shift = (tf.reshape(x, [-1] + [1] * later_axes) for x in (scale, shift))
+def _apply_affine(inputs: tf.Tensor, axis: int, scale: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
+    if trailing_axes := inputs.shape.rank - 1 - axis:
+        scale, shift = (tf.reshape(x, [-1] + [1] * trailing_axes) for x in (scale, shift))
     return inputs * tf.cast(scale, inputs.dtype) + tf.cast(shift, inputs.dtype)
 
 
 def _undo_bessel_correction(inputs: tf.Tensor) -> tf.Tensor | float:
-    """The fused operation reports the sample variance; Keras keeps the population's."""
+    """The fused operation returns the sample variance, but Keras keeps the population variance."""
     count = inputs.shape[:-1].num_elements()
     if count is None:
         count = tf.cast(tf.reduce_prod(tf.shape(inputs)[:-1]), tf.float32)

@@ -1,4 +1,4 @@
-"""Turns a function that reads and assigns Keras variables into one of tensors alone."""
+"""Runs a function that reads and assigns Keras variables as a pure function of tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +17,12 @@ def read(variables: Sequence[keras.Variable]) -> list[tf.Tensor]:
 def call_with(
     variables: Sequence[keras.Variable], values: Sequence[tf.Tensor], function: Callable[[], Any]
 ) -> tuple[Any, Updates]:
-    """Calls `function` with `values` in place of `variables`, and holds back its assignments."""
+    """Calls `function` with `values` in place of `variables`. Returns its result and updates."""
     with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
         before = [scope.get_current_value(variable) for variable in variables]
         result = function()
-    now = [scope.get_current_value(variable) for variable in variables]
-    return result, {index: value for index, value in enumerate(now) if value is not before[index]}
+    after = [scope.get_current_value(variable) for variable in variables]
+    return result, {index: value for index, value in enumerate(after) if value is not before[index]}
 
 
 def assign(variables: Sequence[keras.Variable], updates: Updates) -> None:

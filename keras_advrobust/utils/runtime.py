@@ -1,6 +1,7 @@
-"""How large graphs are compiled and run."""
+"""Controls how TensorFlow traces, orders and runs graphs."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -8,13 +9,16 @@ import tensorflow as tf
 
 from keras_advrobust.utils.private_api import is_in_xla, optimization_barrier
 
+T = TypeVar("T")
+
 
 def compile_function(function: Callable[..., Any], use_xla: bool) -> Callable[..., Any]:
+    """Wraps a training step in a `tf.function` that skips the graph optimizer."""
     return without_graph_optimizer(tf.function(function, jit_compile=use_xla, autograph=False))
 
 
 def without_graph_optimizer(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """On graphs of this size TensorFlow's optimizer takes half a minute and gains nothing."""
+    """Turns Grappler off for each call. On a training step it takes 30 s and gains nothing."""
 
     def call(*arguments: Any) -> Any:
         options = tf.config.optimizer.get_experimental_options()
@@ -27,16 +31,26 @@ def without_graph_optimizer(compiled: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def as_one_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that a step calls several times: a pass's graph takes 100 MB and seconds."""
-    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+def noinline_function(function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
+    """Returns a `tf.function` that stays a single operation in its callers' graphs."""
+    attributes = {"_noinline": True}
+    return tf.function(function, signature, autograph=False, experimental_attributes=attributes)
+
+
+def subgraph(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Traces a function of encoded bytes once, and keeps it from being inlined.
+
+    In an inlined function, a branch that is not taken still costs time for each of its operations.
+    """
+    return noinline_function(function, [tf.TensorSpec([], tf.string)])
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Holds, in the whole process, for the kernels that run inside and for what XLA compiles there.
+    """Turns off TensorFloat-32, with which GPUs from Ampere on keep only 10 bits of mantissa.
 
-    Tracing does not read the setting, so it must be around the calls.
+    The setting is global. It is read when a kernel runs or XLA compiles, and not when a function
+    is traced, so this scope must enclose the calls.
     """
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
@@ -46,21 +60,22 @@ def without_tf32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
-def subgraph(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Traces a function of bytes once, and keeps it a single operation in its callers' graphs.
+@contextlib.contextmanager
+def scoped_value(variable: contextvars.ContextVar, value: T) -> Iterator[T]:
+    """Sets a context variable inside a `with` block, and yields the value."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
-    Inlined, a branch that is not taken still costs time for each of its operations.
+
+def with_dependencies(dependencies: Any, tensors: T) -> T:
+    """Returns the nest `tensors`, but only after the nest `dependencies` has been computed.
+
+    This orders the passes of a step, so that only one pass's activations are in memory at a time.
     """
-    signature, attributes = [tf.TensorSpec([], tf.string)], {"_noinline": True}
-    return tf.function(function, signature, autograph=False, experimental_attributes=attributes)
-
-
-Nest = TypeVar("Nest")
-
-
-def after(earlier: Any, tensors: Nest) -> Nest:
-    """Returns `tensors`, but only once every tensor in the nest `earlier` has been computed."""
-    awaited = [x for x in tf.nest.flatten(earlier) if x is not None]
+    awaited = [x for x in tf.nest.flatten(dependencies) if x is not None]
     if awaited and is_in_xla():
         # XLA ignores control dependencies. The barrier also keeps it from merging two passes.
         present = [x for x in tf.nest.flatten(tensors) if x is not None]

@@ -1,1 +1,1 @@
-"""The training methods: CAP, and those that its paper compares it with."""
+"""The classifiers' training methods: CAP, and the baselines that its paper compares it with."""

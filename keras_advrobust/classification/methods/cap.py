@@ -7,10 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_advrobust.classification.methods.base import Samples, require_built
+from keras_advrobust.classification.methods.base import Samples
 from keras_advrobust.classification.methods.losses import cross_entropy, kl_between
 from keras_advrobust.classification.methods.weight_noise import WeightNoiseMethod
 from keras_advrobust.classification.models.layers import SelfAttention
+from keras_advrobust.classification.models.network import require_built
 from keras_advrobust.distributed import global_size
 from keras_advrobust.errors import UserError
 from keras_advrobust.step import Gradients, Logs
@@ -20,52 +21,25 @@ from keras_advrobust.utils.validation import require_count, require_positive
 Kernels = Sequence[keras.Variable | Sequence[keras.Variable]]
 
 
-def kernel_groups(network: keras.Model, kernels: Kernels | None) -> list[list[keras.Variable]]:
-    """The given kernels, or else the attention layers' trainable ones, in groups of one norm."""
-    require_built(network)
-    trainable = {id(weight) for weight in network.trainable_weights}
-    if kernels is None:
-        groups = [[k for k in group if id(k) in trainable] for group in _attention_groups(network)]
-    else:
-        groups = [list(each) if isinstance(each, Sequence) else [each] for each in kernels]
-        given = [id(kernel) for group in groups for kernel in group]
-        if not trainable.issuperset(given) or len(set(given)) < len(given):
-            raise UserError(
-                f"CAP's kernels must be among the trainable_weights of {network.name}, each once."
-            )
-    if not any(groups):
-        raise UserError(
-            f"{network.name} has no trainable MultiHeadAttention kernels to put CAP's noise on. "
-            "List others as kernels=[...], or set use_noise=False."
-        )
-    return [group for group in groups if group]
-
-
-def _attention_groups(network: keras.Model) -> Iterator[list[keras.Variable]]:
-    for layer in all_layers(network):
-        if isinstance(layer, SelfAttention):
-            yield from ([kernel] for kernel in layer.kernels)
-        elif isinstance(layer, keras.layers.MultiHeadAttention) and layer.built:
-            # These three are one kernel in the paper's networks.
-            yield [each.kernel for each in (layer.query_dense, layer.key_dense, layer.value_dense)]
-            yield [layer.output_dense.kernel]
-
-
 class CAP(WeightNoiseMethod):
     """Adversarial training under noise on the attention kernels. The defaults are the paper's.
 
     Args:
-        network: As for `TRADES`, whose other arguments it takes too.
+        network: A built classifier, which is trained in place.
         kernels: The weights that get noise. Those in an inner list share one norm. None finds the
-            kernels of DeiT, Visformer and every `keras.layers.MultiHeadAttention`.
+            attention kernels of DeiT, Visformer and every `keras.layers.MultiHeadAttention`.
+        inner_distance: What the attack maximises: "kl" or "se" (squared error) from the clean
+            prediction, or "ce" (cross-entropy) from the label.
+        outer_distance: The training loss: "se" for two squared errors, or "kl" for that of TRADES.
+        beta: The weight of the distance between clean and adversarial predictions.
         use_filter: Whether the filtered image softens the label and enters the surrogate loss.
-        filter_radius: 2 makes windows of 5×5.
-        filter_temperature: The variance, on the [0, 1] scale, that tells texture from contour.
-        label_softening: The share of the label that is the filtered image's prediction.
+        filter_radius: The guided filter's radius. 2 makes windows of 5×5.
+        filter_temperature: The variance, on the [0, 1] scale, that separates texture from contour.
+        label_softening: The weight of the filtered image's prediction in the soft label.
         use_noise: Whether the attention kernels are perturbed.
-        gamma: The noise's norm as a share of its kernel's.
-        surrogate_beta: Weight of the surrogate loss's KL term. None means `beta`.
-        noise_warmup_steps: How many training steps go without noise.
+        gamma: The noise's norm, as a fraction of its kernel's norm.
+        surrogate_beta: The weight of the surrogate loss's KL term. None means `beta`.
+        **kwargs: `noise_warmup_steps`, and the arguments of `MultiStepMethod`.
     """
 
     title = "CAP"
@@ -89,7 +63,7 @@ class CAP(WeightNoiseMethod):
     ) -> None:
         super().__init__(
             network,
-            kernel_groups(network, kernels) if use_noise else [],
+            _kernel_groups(network, kernels) if use_noise else [],
             inner_distance=inner_distance,
             outer_distance=outer_distance,
             beta=beta,
@@ -104,7 +78,7 @@ class CAP(WeightNoiseMethod):
         self.surrogate_beta = beta if surrogate_beta is None else surrogate_beta
 
     def unpack(self, data: Any) -> Samples:
-        """The samples' `extra` is the filtered images."""
+        """Also puts the filtered images in the samples' `extra`."""
         samples = super().unpack(data)
         if not self.use_filter:
             return samples
@@ -118,7 +92,7 @@ class CAP(WeightNoiseMethod):
         return self.noise(self.sum_over_batch(self._surrogate_gradients, samples, size)[0])
 
     def surrogate_losses(self, samples: Samples) -> tf.Tensor:
-        """The losses [B] that the noise raises (the paper's equation 3)."""
+        """Returns the losses [B] that the noise increases (the paper's equation 3)."""
         logits = self(samples.images, training=True)
         losses = cross_entropy(samples.targets, logits)
         if not self.use_filter:
@@ -136,7 +110,9 @@ class CAP(WeightNoiseMethod):
 
 
 def self_guided_filter(images: tf.Tensor, radius: int = 2, temperature: float = 0.003) -> tf.Tensor:
-    """Filters each channel of each image with itself as the guide.
+    """The guided filter (He, Sun and Tang, 2010), with each channel as its own guide.
+
+    It smooths texture and keeps contours.
 
     Args:
         images: float32 [B, H, W, C] in [0, 1].
@@ -153,5 +129,36 @@ def self_guided_filter(images: tf.Tensor, radius: int = 2, temperature: float = 
 
     mean = window_mean(images)
     variance = tf.maximum(window_mean(images * images) - mean * mean, 0.0)
-    kept = variance / (variance + temperature)
-    return window_mean(kept) * images + window_mean((1 - kept) * mean)
+    edge_weight = variance / (variance + temperature)
+    return window_mean(edge_weight) * images + window_mean((1 - edge_weight) * mean)
+
+
+def _kernel_groups(network: keras.Model, kernels: Kernels | None) -> list[list[keras.Variable]]:
+    """Returns `kernels`, or else the trainable attention kernels, in groups that share a norm."""
+    require_built(network)
+    trainable = {id(weight) for weight in network.trainable_weights}
+    if kernels is None:
+        groups = [[k for k in group if id(k) in trainable] for group in _attention_groups(network)]
+    else:
+        groups = [list(each) if isinstance(each, Sequence) else [each] for each in kernels]
+        given = [id(kernel) for group in groups for kernel in group]
+        if not trainable.issuperset(given) or len(set(given)) < len(given):
+            raise UserError(
+                f"CAP's `kernels` must be among the trainable_weights of {network.name}, each once."
+            )
+    if not any(groups):
+        raise UserError(
+            f"{network.name} has no trainable MultiHeadAttention kernels to put CAP's noise on. "
+            "List others as `kernels=[...]`, or set `use_noise=False`."
+        )
+    return [group for group in groups if group]
+
+
+def _attention_groups(network: keras.Model) -> Iterator[list[keras.Variable]]:
+    for layer in all_layers(network):
+        if isinstance(layer, SelfAttention):
+            yield from ([kernel] for kernel in layer.kernels)
+        elif isinstance(layer, keras.layers.MultiHeadAttention) and layer.built:
+            # These three are one kernel in the paper's networks.
+            yield [each.kernel for each in (layer.query_dense, layer.key_dense, layer.value_dense)]
+            yield [layer.output_dense.kernel]

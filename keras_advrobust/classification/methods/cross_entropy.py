@@ -1,4 +1,4 @@
-"""The methods that descend one cross-entropy: plain training, FAST, AT and AVmixup."""
+"""The methods that minimise one cross-entropy: clean training, FAST, AT and AVmixup."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from keras_advrobust.layers import rng
 
 
 class CleanTraining(TrainingMethod):
-    """Cross-entropy on the images as they are."""
+    """Cross-entropy on clean images. It takes the arguments of `TrainingMethod`."""
 
     title = "plain"
 
@@ -28,15 +28,16 @@ class CleanTraining(TrainingMethod):
 
 
 class FastAdversarialTraining(CleanTraining):
-    """FAST (Wong, Rice and Kolter, 2020): cross-entropy after one signed step from a random start.
+    """FAST (Wong, Rice and Kolter, 2020): cross-entropy after one FGSM step from a random start.
 
-    The metrics are those of the attacked images.
+    The metrics are those of the adversarial images.
 
     Args:
-        network: As for `TrainingMethod`.
-        epsilon: The budget, in 8-bit levels.
-        relative_step_size: The attack's step, as a multiple of the current budget.
-        epsilon_ramp_steps: The budget rises evenly to `epsilon` over this many training steps.
+        network: A built classifier, which is trained in place.
+        epsilon: The largest change to a pixel value, in units of 1/255.
+        relative_step_size: The attack's step size, as a multiple of the current epsilon.
+        epsilon_ramp_steps: Epsilon rises linearly to `epsilon` over this many training steps.
+        **kwargs: The arguments of `TrainingMethod`.
     """
 
     title = "FAST"
@@ -63,49 +64,53 @@ class FastAdversarialTraining(CleanTraining):
         return super().sample_losses(samples._replace(images=adversarial), tape)
 
     def attack(self, samples: Samples) -> tf.Tensor:
-        radius = self.epsilon * LEVEL * self.ramp(self.epsilon_ramp_steps)
+        eps = self.epsilon * LEVEL * self.ramp(self.epsilon_ramp_steps)
         return run_pgd(
             lambda candidates: cross_entropy(samples.targets, self.attack_logits(candidates)),
             samples.images,
-            uniform_start(samples, radius),
-            radius=radius,
-            step_size=self.relative_step_size * radius,
+            uniform_start(samples, eps),
+            radius=eps,
+            step_size=self.relative_step_size * eps,
             steps=1,
         )
 
 
 class AdversarialTraining(MultiStepMethod):
-    """AT (Madry et al., 2018): cross-entropy after PGD. The metrics are of the attacked images."""
+    """AT (Madry et al., 2018): cross-entropy after PGD, with the arguments of `MultiStepMethod`.
+
+    The metrics are those of the adversarial images.
+    """
 
     title = "AT"
 
     def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
         with tape.stop_recording():
-            images, targets = self.training_pairs(samples)
+            images, targets = self.training_batch(samples)
         logits = self(images, training=True)
         return cross_entropy(targets, logits), logits
 
-    def training_pairs(self, samples: Samples) -> tuple[tf.Tensor, tf.Tensor]:
+    def training_batch(self, samples: Samples) -> tuple[tf.Tensor, tf.Tensor]:
         return self.attack(samples), samples.targets
 
     def attack(self, samples: Samples) -> tf.Tensor:
         return self.pgd_attack(
             lambda candidates: cross_entropy(samples.targets, self.attack_logits(candidates)),
             samples.images,
-            uniform_start(samples, self.radius),
+            uniform_start(samples, self.eps),
         )
 
 
 class AVmixup(AdversarialTraining):
-    """AVmixup (Lee, Lee and Yoon, 2020): a random point between the image and a vertex beyond AT's.
+    """AVmixup (Lee, Lee and Yoon, 2020): mixup between an image x and its adversarial vertex.
 
-    The metrics are those of these points.
+    The metrics are those of the mixed images.
 
     Args:
-        network: As for `MultiStepMethod`, whose other arguments it takes too.
-        vertex_scale: The vertex is this many times as far from the image as the attacked one.
-        clean_confidence: The true class's probability in the label of the image.
-        vertex_confidence: And in that of the vertex. None makes all classes equally likely.
+        network: A built classifier, which is trained in place.
+        vertex_scale: The vertex is x + vertex_scale · δ, where δ is the PGD perturbation.
+        clean_confidence: The true class's probability in the label of x.
+        vertex_confidence: Its probability in the label of the vertex. None means 1 / classes.
+        **kwargs: The arguments of `MultiStepMethod`.
     """
 
     title = "AVmixup"
@@ -121,15 +126,15 @@ class AVmixup(AdversarialTraining):
     ) -> None:
         super().__init__(network, **kwargs)
         self.vertex_scale, self.clean_confidence = vertex_scale, clean_confidence
-        even = 1 / self.num_classes
-        self.vertex_confidence = even if vertex_confidence is None else vertex_confidence
+        uniform = 1 / self.num_classes
+        self.vertex_confidence = uniform if vertex_confidence is None else vertex_confidence
 
-    def training_pairs(self, samples: Samples) -> tuple[tf.Tensor, tf.Tensor]:
+    def training_batch(self, samples: Samples) -> tuple[tf.Tensor, tf.Tensor]:
         images, targets = samples.images, samples.targets
         vertex = images + self.vertex_scale * (self.attack(samples) - images)
         vertex = tf.clip_by_value(vertex, 0.0, 1.0)
-        share = rng.uniform(rng.fold_in(samples.seeds, 1), [1])
-        confidence = share * self.clean_confidence + (1 - share) * self.vertex_confidence
+        weight = rng.uniform(rng.fold_in(samples.seeds, 1), [1])
+        confidence = weight * self.clean_confidence + (1 - weight) * self.vertex_confidence
         others = (1 - targets) / (self.num_classes - 1)
-        mixed = vertex + share[:, :, None, None] * (images - vertex)
+        mixed = vertex + weight[:, :, None, None] * (images - vertex)
         return mixed, confidence * targets + (1 - confidence) * others

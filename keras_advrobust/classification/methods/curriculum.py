@@ -1,4 +1,4 @@
-"""The stages by which a classifier gets to its method without collapsing."""
+"""The warm-up stages that keep a classifier from collapsing when adversarial training starts."""
 
 import dataclasses
 
@@ -13,6 +13,7 @@ from keras_advrobust.classification.methods.cross_entropy import (
 from keras_advrobust.classification.methods.hat import HelperTraining
 from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import TrainingStage
+from keras_advrobust.utils.validation import require_positive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,17 +21,17 @@ class Curriculum:
     """Clean training, then one-step adversarial training, then `method` for the rest of the run.
 
     Args:
-        method: The class of the last stage. It gets those settings that its `run_arguments` name.
-        attack_steps: Of its attack.
-        attack_step_size: In 8-bit levels.
-        clean_share: The first stage's share of the run's steps.
-        fast_share: The second's.
-        budget_ramp: The share of the second stage over which its budget rises.
-        attack_ramp: The share of the last stage over which its attack's steps rise.
-        noise_warmup: The share of the last stage that goes without weight noise, in CAP and AWP.
-        tau_ramp: The share of the last stage over which FAT's `tau` rises.
-        clean_rate_factor: Multiplies the learning rate in the first stage.
-        fast_rate_factor: Likewise, in the second.
+        method: The class of the last stage. It receives the settings in its `run_arguments`.
+        attack_steps: The number of steps in the last stage's attack.
+        attack_step_size: That attack's step size, in units of 1/255.
+        clean_share: The fraction of the run's steps that goes to the clean stage.
+        fast_share: The fraction that goes to the one-step stage.
+        budget_ramp: The fraction of the one-step stage over which epsilon rises.
+        attack_ramp: The fraction of the last stage over which the number of attack steps rises.
+        noise_warmup: The fraction of the last stage without weight noise, in CAP and AWP.
+        tau_ramp: The fraction of the last stage over which FAT's `tau` rises.
+        clean_rate_factor: Multiplies the learning rate in the clean stage.
+        fast_rate_factor: Multiplies the learning rate in the one-step stage.
     """
 
     method: type[TrainingMethod] = CAP
@@ -47,9 +48,13 @@ class Curriculum:
 
     def __post_init__(self) -> None:
         if min(self.clean_share, self.fast_share, self.method_share) < 0:
-            raise UserError("Curriculum's clean_share and fast_share must add up to 0 to 1.")
+            raise UserError(
+                "Curriculum.clean_share and fast_share must be at least 0, with a sum of at most 1."
+            )
         if not (isinstance(self.method, type) and issubclass(self.method, TrainingMethod)):
-            raise UserError("Set Curriculum.method to a training method's class, such as @TRADES.")
+            raise UserError("Set Curriculum.method to a class, such as TRADES (@TRADES in gin).")
+        if "step_size" in self.method.run_arguments:  # the method knows it by another name
+            require_positive("`attack_step_size`", self.attack_step_size)
 
     @property
     def method_share(self) -> float:
@@ -63,7 +68,7 @@ class Curriculum:
         training_size: int,
         helper: keras.Model | None = None,
     ) -> list[TrainingStage]:
-        """Without a `helper`, a method that needs one gets the result of the clean stage."""
+        """Lists the stages. If HAT is given no `helper`, the clean stage's result becomes one."""
         trains_helper = helper is None and "helper" in self.method.run_arguments
         if trains_helper:
             helper = self._untrained_helper(network)
@@ -80,7 +85,7 @@ class Curriculum:
             )
 
         def last(steps: int) -> keras.Model:
-            offered = {
+            available = {
                 "epsilon": epsilon,
                 "step_size": self.attack_step_size,
                 "attack_steps": self.attack_steps,
@@ -90,8 +95,8 @@ class Curriculum:
                 "training_size": training_size,
                 "helper": helper,
             }
-            taken = {name: offered[name] for name in self.method.run_arguments}
-            return self.method(network, seed=seed, **taken)
+            arguments = {name: available[name] for name in self.method.run_arguments}
+            return self.method(network, seed=seed, **arguments)
 
         stages = [
             TrainingStage("clean", clean, self.clean_share, self.clean_rate_factor),
@@ -104,6 +109,6 @@ class Curriculum:
         if not self.clean_share:
             raise UserError(
                 f"{self.method.title} needs a cleanly trained helper. Set Curriculum.clean_share "
-                "above 0, or ClassificationTask.helper_from to a run of baselines/plain.gin."
+                "above 0, or ClassificationTask.helper_from to a run of clean training."
             )
         return keras.models.clone_model(network)

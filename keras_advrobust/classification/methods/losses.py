@@ -1,4 +1,4 @@
-"""Per-sample distances [B] from a reference distribution [B, C] to the softmax of logits [B, C]."""
+"""The losses [B] between a reference distribution [B, C] and the softmax of logits [B, C]."""
 
 import tensorflow as tf
 

@@ -18,30 +18,30 @@ from keras_advrobust.errors import UserError
 from keras_advrobust.layers import rng
 from keras_advrobust.utils.validation import require_count
 
-# The gradient of a distance from the clean prediction is 0 at the clean image itself.
-START_DEVIATION = 0.001
-# 16 bits often round that start's effect away. The attack then leaves nudged logits instead.
-_TIE_NUDGE = 0.01
+# The attack starts from noise, because a distance's gradient is 0 at the clean image itself.
+_START_STD = 0.001
+# Mixed precision often rounds that noise away. Noise on the clean logits then breaks the tie.
+_TIE_NOISE_STD = 0.01
 
-_TO_LABEL = {"kl": cross_entropy, "se": squared_error}
-_TO_CLEAN = {"kl": kl_between, "se": squared_error_between}
+_LABEL_LOSSES = {"kl": cross_entropy, "se": squared_error}
+_ROBUST_LOSSES = {"kl": kl_between, "se": squared_error_between}
 
 Distance = Callable[[tf.Tensor], tf.Tensor]
-"""Maps the logits [B, classes] of candidate images to what the attack raises, [B]."""
+"""Maps the logits [B, classes] of candidates to the distances [B] that the attack maximises."""
 
 
 class TRADES(MultiStepMethod):
-    """TRADES (Zhang et al., 2019): a clean loss, and a distance from clean to attacked predictions.
+    """TRADES (Zhang et al., 2019): minimises CE(y, p(x)) + beta · KL(p(x) ‖ p(x_adv)).
 
-    The reported accuracy and top class share are those of the clean images.
+    The metrics are those of the clean images.
 
     Args:
-        network: As for `MultiStepMethod`, whose other arguments it takes too.
-        beta: Weight of that distance.
-        inner_distance: What the attack raises: "kl" or "se" from the clean prediction, or "ce"
-            from the label.
-        outer_distance: What training lowers: "kl" for cross-entropy and KL, or "se" for two
-            squared errors.
+        network: A built classifier, which is trained in place.
+        beta: The weight of the robust term.
+        inner_distance: What the attack maximises: "kl" or "se" (squared error) from the clean
+            prediction, or "ce" (cross-entropy) from the label.
+        outer_distance: "kl" for the loss above, or "se" for squared errors in both terms.
+        **kwargs: The arguments of `MultiStepMethod`.
     """
 
     title = "TRADES"
@@ -56,43 +56,44 @@ class TRADES(MultiStepMethod):
         **kwargs: Any,
     ) -> None:
         super().__init__(network, **kwargs)
-        self._check_choice("inner_distance", inner_distance, [*_TO_CLEAN, "ce"])
-        self._check_choice("outer_distance", outer_distance, _TO_LABEL)
+        self._check_choice("inner_distance", inner_distance, [*_ROBUST_LOSSES, "ce"])
+        self._check_choice("outer_distance", outer_distance, _LABEL_LOSSES)
         self.beta, self.inner_distance, self.outer_distance = beta, inner_distance, outer_distance
 
     def sample_losses(self, samples: Samples, tape: tf.GradientTape) -> tuple[tf.Tensor, tf.Tensor]:
-        # Without moving statistics or dropout, training and inference are the same function.
-        is_shared = not self.network.non_trainable_variables
-        shared = self(samples.images, training=True) if is_shared else None
+        # Without BatchNorm or dropout, one clean pass serves both the attack and the loss.
+        can_reuse = not self.network.non_trainable_variables
+        reused = self(samples.images, training=True) if can_reuse else None
         with tape.stop_recording():
-            adversarial = self.attack(samples, shared)
+            adversarial = self.attack(samples, reused)
             targets = self.training_targets(samples)
-        clean = shared if is_shared else self(samples.images, training=True)
+        clean = reused if can_reuse else self(samples.images, training=True)
         return self.outer_losses(samples._replace(targets=targets), clean, adversarial), clean
 
     def training_targets(self, samples: Samples) -> tf.Tensor:
         return samples.targets
 
     def outer_losses(self, samples: Samples, clean: tf.Tensor, adversarial: tf.Tensor) -> tf.Tensor:
-        """The losses [B], given the `clean` logits and the `adversarial` images."""
-        to_clean = _TO_CLEAN[self.outer_distance](clean, self(adversarial, training=True))
-        return _TO_LABEL[self.outer_distance](samples.targets, clean) + self.beta * to_clean
+        """Returns the training losses [B], from `clean` logits and `adversarial` images."""
+        robust_loss = _ROBUST_LOSSES[self.outer_distance](clean, self(adversarial, training=True))
+        return _LABEL_LOSSES[self.outer_distance](samples.targets, clean) + self.beta * robust_loss
 
     def attack(self, samples: Samples, clean_logits: tf.Tensor | None = None) -> tf.Tensor:
-        """Raises the inner distance in inference mode. Giving `clean_logits` saves a pass."""
+        """Maximises the inner distance in inference mode. Giving `clean_logits` saves a pass."""
         if self.inner_distance == "ce":
-            return self.raise_distance(samples, lambda z: cross_entropy(samples.targets, z))
+            return self.maximize_distance(samples, lambda z: cross_entropy(samples.targets, z))
         clean = self(samples.images, training=False) if clean_logits is None else clean_logits
-        nudge = _TIE_NUDGE * rng.normal(rng.fold_in(samples.seeds, 1), [self.num_classes])
+        noise = _TIE_NOISE_STD * rng.normal(rng.fold_in(samples.seeds, 1), [self.num_classes])
 
         def distance(logits: tf.Tensor) -> tf.Tensor:
             change = logits - clean
             is_tied = tf.reduce_all(change == change[:, :1], -1, keepdims=True)
-            return _TO_CLEAN[self.inner_distance](tf.where(is_tied, clean + nudge, clean), logits)
+            reference = tf.where(is_tied, clean + noise, clean)
+            return _ROBUST_LOSSES[self.inner_distance](reference, logits)
 
-        return self.raise_distance(samples, distance)
+        return self.maximize_distance(samples, distance)
 
-    def raise_distance(self, samples: Samples, distance: Distance) -> tf.Tensor:
+    def maximize_distance(self, samples: Samples, distance: Distance) -> tf.Tensor:
         return self.pgd_attack(
             lambda candidates: distance(self.attack_logits(candidates)),
             samples.images,
@@ -101,19 +102,23 @@ class TRADES(MultiStepMethod):
 
     def attack_start(self, samples: Samples) -> tf.Tensor:
         shape = keras.ops.shape(samples.images)[1:]
-        return samples.images + START_DEVIATION * rng.normal(samples.seeds, shape)
+        return samples.images + _START_STD * rng.normal(samples.seeds, shape)
 
     def _check_choice(self, setting: str, value: str, choices: Collection[str]) -> None:
         if value not in choices:
             raise UserError(
-                f"{self.title}'s {setting} is {value!r}. Set it to one of {', '.join(choices)}."
+                f"{self.title}'s `{setting}` is {value!r}. Set it to one of {', '.join(choices)}."
             )
 
 
 class SCORE(TRADES):
     """SCORE (Pang et al., 2022): TRADES with squared errors throughout, from a uniform start.
 
-    Its arguments are those of `TRADES`.
+    Args:
+        network: A built classifier, which is trained in place.
+        beta: The weight of the robust term.
+        inner_distance: What the attack maximises, as for `TRADES`.
+        **kwargs: The arguments of `MultiStepMethod`.
     """
 
     title = "SCORE"
@@ -126,16 +131,19 @@ class SCORE(TRADES):
         )
 
     def attack_start(self, samples: Samples) -> tf.Tensor:
-        return uniform_start(samples, self.radius)
+        return uniform_start(samples, self.eps)
 
 
 class FAT(TRADES):
-    """FAT for TRADES (Zhang et al., 2020): the attack leaves an image soon after it is misread.
+    """Friendly adversarial training (Zhang et al., 2020): TRADES with an early-stopped attack.
 
     Args:
-        network: As for `TRADES`, whose other arguments it takes too.
-        tau: How many more steps a misclassified image takes.
-        tau_ramp_steps: That number rises evenly from 0 over this many training steps.
+        network: A built classifier, which is trained in place.
+        beta: The weight of the robust term.
+        inner_distance: What the attack maximises, as for `TRADES`.
+        tau: How many more steps the attack takes on an image once it is misclassified.
+        tau_ramp_steps: That number rises linearly from 0 over this many training steps.
+        **kwargs: The other arguments of `TRADES`.
     """
 
     title = "FAT"
@@ -155,7 +163,7 @@ class FAT(TRADES):
         require_count("FAT.tau", tau, least=0)
         self.tau, self.tau_ramp_steps = tau, tau_ramp_steps
 
-    def raise_distance(self, samples: Samples, distance: Distance) -> tf.Tensor:
+    def maximize_distance(self, samples: Samples, distance: Distance) -> tf.Tensor:
         labels = samples.labels
 
         def objective(candidates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -1,4 +1,4 @@
-"""Moves weights along a gradient for a while, and puts them back bit for bit."""
+"""Adversarial weight perturbation, which CAP and AWP share."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +19,11 @@ class WeightNoiseMethod(TRADES):
     """TRADES under adversarial noise on some of the network's trainable weights.
 
     Args:
-        network: As for `TRADES`, whose other arguments it takes too.
+        network: A built classifier, which is trained in place.
         groups: The weights that get noise.
-        gamma: The noise's norm as a share of its group's.
+        gamma: The noise's norm, as a fraction of its group's norm.
         noise_warmup_steps: How many training steps go without noise.
+        **kwargs: The arguments of `TRADES`.
     """
 
     run_arguments = (*TRADES.run_arguments, "noise_warmup_steps")
@@ -38,7 +39,7 @@ class WeightNoiseMethod(TRADES):
     ) -> None:
         super().__init__(network, **kwargs)
         self.gamma, self.noise_warmup_steps = gamma, noise_warmup_steps
-        # Keras would count variables in an attribute among this object's own.
+        # The closure hides the variables from Keras, which would track them as this model's own.
         self._groups = lambda: groups
 
     @property
@@ -49,28 +50,48 @@ class WeightNoiseMethod(TRADES):
         return weight_noise(self._groups(), directions, self.gamma)
 
     def noise_directions(self, losses: Callable[[], tf.Tensor], size: tf.Tensor) -> Gradients:
-        """A micro-batch's share of the gradient for `noisy_kernels`, or zeros in the warm-up."""
+        """Returns a micro-batch's gradients for `noisy_kernels`, or zeros during the warm-up."""
         kernels = [kernel.value for kernel in self.noisy_kernels]
 
         def gradients() -> Gradients:
-            with restored(self.network.non_trainable_variables):
+            with _restore_on_exit(self.network.non_trainable_variables):
                 with tf.GradientTape(watch_accessed_variables=False) as tape:
                     tape.watch(kernels)
                     loss = tf.reduce_sum(losses()) * (self.loss_scale() / size)
-                found = tape.gradient(loss, kernels, unconnected_gradients="zero")
-                return [tf.convert_to_tensor(gradient) for gradient in found]
+                directions = tape.gradient(loss, kernels, unconnected_gradients="zero")
+                return [tf.convert_to_tensor(gradient) for gradient in directions]
 
         if not self.noise_warmup_steps:
             return gradients()
-        is_due = self.steps_taken() >= self.noise_warmup_steps
+        is_after_warmup = self.steps_taken() >= self.noise_warmup_steps
         if is_synchronized(self.network):
-            return [tf.where(is_due, gradient, 0.0) for gradient in gradients()]
-        return tf.cond(is_due, gradients, lambda: [tf.zeros(k.shape) for k in kernels])
+            return [tf.where(is_after_warmup, gradient, 0.0) for gradient in gradients()]
+        return tf.cond(is_after_warmup, gradients, lambda: [tf.zeros(k.shape) for k in kernels])
 
 
 @contextlib.contextmanager
-def restored(variables: Sequence[keras.Variable]) -> Iterator[None]:
-    """Undoes whatever is assigned to `variables` inside. Subtracting a change would round."""
+def weight_noise(
+    groups: KernelGroups, directions: Sequence[tf.Tensor], gamma: float
+) -> Iterator[None]:
+    """Moves each group along its kernels' directions by `gamma` times its norm, inside the scope.
+
+    A direction of all zeros, or one that overflowed, leaves its group where it is.
+    """
+    remaining = iter(directions)
+    with _restore_on_exit([kernel for group in groups for kernel in group]):
+        for group in groups:
+            values = _flatten([kernel.value for kernel in group])
+            scale = gamma * tf.norm(values)
+            values += scale * _unit_vector(_flatten([next(remaining) for _ in group]))
+            parts = tf.split(values, [tf.TensorShape(k.shape).num_elements() for k in group])
+            for kernel, part in zip(group, parts, strict=True):
+                kernel.assign(tf.reshape(part, kernel.shape))
+        yield
+
+
+@contextlib.contextmanager
+def _restore_on_exit(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """Restores `variables` bit for bit on exit, which subtracting the change would not do."""
     originals = [tf.identity(variable.value) for variable in variables]
     try:
         yield
@@ -79,31 +100,12 @@ def restored(variables: Sequence[keras.Variable]) -> Iterator[None]:
             variable.assign(original)
 
 
-@contextlib.contextmanager
-def weight_noise(
-    groups: KernelGroups, directions: Sequence[tf.Tensor], gamma: float
-) -> Iterator[None]:
-    """Moves each group along its kernels' directions by `gamma` times its norm, until the exit.
-
-    A direction of all zeros, or one that overflowed, leaves its group where it is.
-    """
-    remaining = iter(directions)
-    with restored([kernel for group in groups for kernel in group]):
-        for group in groups:
-            values = _joined([kernel.value for kernel in group])
-            values += gamma * tf.norm(values) * _unit(_joined([next(remaining) for _ in group]))
-            parts = tf.split(values, [tf.TensorShape(k.shape).num_elements() for k in group])
-            for kernel, part in zip(group, parts, strict=True):
-                kernel.assign(tf.reshape(part, kernel.shape))
-        yield
-
-
-def _joined(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+def _flatten(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
 
 
-def _unit(direction: tf.Tensor) -> tf.Tensor:
-    # The squares of a confident network's gradient underflow unless it is scaled up first.
+def _unit_vector(direction: tf.Tensor) -> tf.Tensor:
+    # A confident network's gradient would underflow when squared, so it is scaled up first.
     direction = tf.math.divide_no_nan(direction, tf.reduce_max(tf.abs(direction)))
     length = tf.norm(direction)
     return tf.where(length > 0, direction / length, 0.0)

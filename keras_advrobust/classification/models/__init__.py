@@ -1,1 +1,1 @@
-"""The classifiers' networks."""
+"""The classifiers' networks, and their pretrained weights."""

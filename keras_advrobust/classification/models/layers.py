@@ -1,31 +1,20 @@
-"""Multi-head self-attention and the dense layer it is made of, shared by DeiT and Visformer."""
+"""The layers and operations that DeiT and Visformer are built from."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
+from keras_advrobust.backbones.timm_checkpoint import Assignments, TimmCheckpoint
 from keras_advrobust.layers import fused
 from keras_advrobust.layers.fused import pointwise_conv
 
-Assignments = Iterator[tuple[keras.Variable, np.ndarray]]
-"""Variables, each with the value that a checkpoint holds for it."""
-
-
-def small_normal() -> keras.Initializer:
-    return keras.initializers.RandomNormal(stddev=0.02)
-
-
-def he_normal() -> keras.Initializer:
-    return keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal")
-
 
 class Linear(keras.layers.Layer):
-    """A dense layer, or 1×1 convolution, over the last axis. Its weights exist from the start."""
+    """A dense layer, or 1×1 convolution, over the last axis. It is built on construction."""
 
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool, initializer: keras.Initializer, name: str
@@ -69,7 +58,7 @@ class SelfAttention(keras.layers.Layer):
         return [self.qkv.kernel, self.proj.kernel]
 
     def call(self, tokens: tf.Tensor, first_only: bool = False) -> tf.Tensor:
-        """With `first_only`, answers for the first token alone, as [B, 1, C]."""
+        """With `first_only`, computes only the first token's output, as [B, 1, C]."""
         _, count, width = tokens.shape
         head_width = width // self.heads
         stacked = tf.reshape(self.qkv(tokens), [-1, count, 3, self.heads, head_width])
@@ -77,19 +66,60 @@ class SelfAttention(keras.layers.Layer):
         if first_only:
             queries, count = queries[:, :, :1], 1
         scores = tf.matmul(queries * head_width**-0.5, keys, transpose_b=True)
-        mixed = tf.matmul(tf.nn.softmax(scores), values)
-        return self.proj(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, count, width]))
+        attended = tf.matmul(tf.nn.softmax(scores), values)
+        return self.proj(tf.reshape(tf.transpose(attended, [0, 2, 1, 3]), [-1, count, width]))
 
     def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
         yield from self.qkv.timm_weights(checkpoint, f"{prefix}.qkv")
         yield from self.proj.timm_weights(checkpoint, f"{prefix}.proj")
 
 
+class PatchProjection(keras.layers.Layer):
+    """Maps each square patch of [B, H, W, C] to one vector: [B, H / size, W / size, outputs]."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, initializer: keras.Initializer
+    ) -> None:
+        super().__init__(name="proj", autocast=False)  # it computes in its input's precision
+        self.size = size
+        self.kernel = self.add_weight((size, size, inputs, outputs), initializer, name="kernel")
+        self.bias = self.add_weight((outputs,), "zeros", name="bias")
+        self.built = True
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        # A matrix product has much faster gradients on a CPU than a strided convolution.
+        _, height, width, channels = x.shape
+        rows, columns, depth = height // self.size, width // self.size, self.size * channels
+        patches = tf.transpose(tf.reshape(x, [-1, self.size, columns, depth]), [0, 2, 1, 3])
+        patches = tf.reshape(patches, [-1, rows, columns, self.size * depth])
+        kernel = tf.reshape(self.kernel, [self.size * depth, -1])
+        return pointwise_conv(patches, kernel, self.bias)
+
+    def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
+        yield self.kernel, checkpoint.conv_kernel(prefix)
+        yield self.bias, checkpoint.tensor(f"{prefix}.bias")
+
+
+def small_normal() -> keras.Initializer:
+    return keras.initializers.RandomNormal(stddev=0.02)
+
+
+def he_normal() -> keras.Initializer:
+    return keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal")
+
+
+def resample_positions(grid: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resizes position embeddings [h, w, C] to `size`, in the way timm does."""
+    if grid.shape[:2] == tuple(size):
+        return grid
+    return tf.image.resize(grid, size, "bicubic", antialias=True).numpy()
+
+
 def gelu(x: tf.Tensor) -> tf.Tensor:
     """The exact GELU, not the tanh approximation."""
     if not fused.is_enabled():
         return _gelu(x)
-    # XLA makes a faster loop for one axis than for several.
+    # XLA compiles a faster loop for one axis than for several.
     return tf.reshape(_fused_gelu(tf.reshape(x, [-1])), keras.ops.shape(x))
 
 
@@ -104,7 +134,7 @@ def grouped_conv(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 @functools.cache
 def _grouped_conv_has_gradient(dtype: tf.DType) -> bool:
-    """On a CPU it has one only with oneDNN, and TensorFlow has no public way to ask for that."""
+    """Tries the gradient, which on a CPU needs oneDNN. TensorFlow has no public check for that."""
     with tf.init_scope():
         x = tf.zeros([1, 3, 3, 4], dtype)
         try:

@@ -1,19 +1,20 @@
-"""What DeiT and Visformer have in common: input, head, configuration and timm import."""
+"""The base class of DeiT and Visformer, and what training needs to know of any classifier."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from keras_advrobust.attacks.classifier import Classifier
 from keras_advrobust.backbones.normalization import normalize
-from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
-from keras_advrobust.classification.models.layers import Assignments, Linear, small_normal
+from keras_advrobust.backbones.timm_checkpoint import Assignments, TimmCheckpoint
+from keras_advrobust.classification.models.layers import Linear, small_normal
 from keras_advrobust.errors import UserError
-from keras_advrobust.layers.fused import pointwise_conv
 
 ImageSize = int | Sequence[int]
+
+_PROBE_SIDE = 224  # of the test image, for a network that takes any size
 
 
 class AttentionNetwork(keras.Model):
@@ -31,7 +32,7 @@ class AttentionNetwork(keras.Model):
         std: Sequence[float],
         **kwargs: Any,
     ) -> None:
-        super().__init__(autocast=False, **kwargs)  # 16 bits would round an attack away
+        super().__init__(autocast=False, **kwargs)  # float16 would round a perturbation away
         height, width = (image_size,) * 2 if isinstance(image_size, int) else image_size
         if min(height, width) < stride or height % stride or width % stride:
             raise UserError(
@@ -47,7 +48,7 @@ class AttentionNetwork(keras.Model):
     def from_timm(cls, source: str, num_classes: int, image_size: ImageSize, **kwargs: Any) -> Self:
         """Builds the network with timm's weights, by name or from a folder.
 
-        Position embeddings are resampled to the image size. The head starts afresh if the class
+        Position embeddings are resampled to the image size. The head is re-initialised if the class
         count differs. A network shallower than the checkpoint takes its first blocks.
         """
         checkpoint = TimmCheckpoint.open(source)
@@ -77,7 +78,7 @@ class AttentionNetwork(keras.Model):
         raise NotImplementedError
 
     def timm_weights(self, checkpoint: TimmCheckpoint) -> Assignments:
-        """Every weight but the head's."""
+        """Yields every weight but the head's, with its value in the checkpoint."""
         raise NotImplementedError
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
@@ -97,38 +98,41 @@ class AttentionNetwork(keras.Model):
         }
 
 
-def resample_positions(grid: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Resizes position embeddings [h, w, C] to `size`, in the way timm does."""
-    if grid.shape[:2] == tuple(size):
-        return grid
-    return tf.image.resize(grid, size, "bicubic", antialias=True).numpy()
+class OutputSpec(NamedTuple):
+    num_classes: int
+    are_probabilities: bool
 
 
-def conv_kernel(checkpoint: TimmCheckpoint, prefix: str) -> np.ndarray:
-    """A convolution's kernel, as [height, width, inputs, outputs]."""
-    return checkpoint.tensor(f"{prefix}.weight").transpose(2, 3, 1, 0)
+def class_scores(network: keras.Model, images: tf.Tensor, training: bool | None) -> tf.Tensor:
+    """Returns the network's one output, out of any list or dict, as float32 [B, classes]."""
+    return tf.cast(tf.nest.flatten(network(images, training=training))[0], tf.float32)
 
 
-class PatchProjection(keras.layers.Layer):
-    """Maps each square patch of [B, H, W, C] to one vector: [B, H / size, W / size, outputs]."""
+def inspect_outputs(network: keras.Model) -> OutputSpec:
+    """Finds a built classifier's number of classes, and whether it ends in probabilities."""
+    if isinstance(network, AttentionNetwork):
+        return OutputSpec(network.num_classes, False)
+    blank = tf.zeros([1, *(side or _PROBE_SIDE for side in _input_shape(network)[1:])])
+    classifier = Classifier(network)
+    tf.function(classifier.logits, autograph=False).get_concrete_function(blank)
+    shape = class_scores(network, blank, training=False).shape
+    if shape.rank != 2 or shape[1] < 2 or classifier.output_kind == "sigmoid":
+        raise UserError(
+            f"{network.name} does not choose among classes. Give it one logit for each class, "
+            "of shape [batch, classes], with no activation or a softmax."
+        )
+    return OutputSpec(shape[1], classifier.output_kind != "logits")
 
-    def __init__(
-        self, inputs: int, outputs: int, size: int, initializer: keras.Initializer
-    ) -> None:
-        super().__init__(name="proj", autocast=False)  # it computes in its input's precision
-        self.size = size
-        self.kernel = self.add_weight((size, size, inputs, outputs), initializer, name="kernel")
-        self.bias = self.add_weight((outputs,), "zeros", name="bias")
-        self.built = True
 
-    def call(self, x: tf.Tensor) -> tf.Tensor:
-        # A matrix product has much faster gradients on a CPU than a strided convolution.
-        _, height, width, channels = x.shape
-        rows, columns, line = height // self.size, width // self.size, self.size * channels
-        patches = tf.transpose(tf.reshape(x, [-1, self.size, columns, line]), [0, 2, 1, 3])
-        patches = tf.reshape(patches, [-1, rows, columns, self.size * line])
-        return pointwise_conv(patches, tf.reshape(self.kernel, [self.size * line, -1]), self.bias)
+def require_built(network: keras.Model) -> None:
+    if not network.built:
+        raise UserError(f"{network.name} is not built. Call it once on a batch of images first.")
 
-    def timm_weights(self, checkpoint: TimmCheckpoint, prefix: str) -> Assignments:
-        yield self.kernel, conv_kernel(checkpoint, prefix)
-        yield self.bias, checkpoint.tensor(f"{prefix}.bias")
+
+def _input_shape(network: keras.Model) -> tuple[int | None, ...]:
+    require_built(network)
+    shape = getattr(network, "input_shape", None)
+    shape = shape or (network.get_build_config() or {}).get("input_shape")
+    if not shape or not isinstance(shape[-1], int):
+        raise UserError(f"{network.name} must take one input, a batch of images [B, H, W, C].")
+    return shape

@@ -1,1 +1,1 @@
-"""Det-AdvProp: its training step, attack and losses."""
+"""The detectors' training method, Det-AdvProp: its step, attack and losses."""

@@ -1,4 +1,4 @@
-"""Shows in TensorBoard whether the training attack does more harm than noise of its size."""
+"""Logs to TensorBoard whether the training attack raises the loss more than random noise does."""
 
 import functools
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from keras_advrobust.attacks.signed_gradient import LEVEL, signed_step
 from keras_advrobust.detection.methods.det_advprop import DetAdvProp
 from keras_advrobust.layers import fused, rng
 from keras_advrobust.layers.recomputation import recomputing
-from keras_advrobust.utils.runtime import after, compile_function
+from keras_advrobust.utils.runtime import compile_function, with_dependencies
 
-_IMAGES = 2
+_MAX_IMAGES = 2
 
 
 class AttackProbe:
@@ -22,13 +22,13 @@ class AttackProbe:
         self._model = model
 
     def measure(self, images: tf.Tensor, targets: Any) -> dict[str, tf.Tensor]:
-        """The adversarial `images`, and the loss's relative `attack_rise` and `noise_rise`."""
+        """Returns the adversarial `images`, and the relative loss increase by attack and noise."""
         model, attack = self._model, self._model.attacks[0]
-        seeds, radius = model.sample_seeds(images), attack.epsilon * LEVEL
+        seeds, eps = model.sample_seeds(images), attack.epsilon * LEVEL
         with fused.fast_gradients(), recomputing(model.recompute):
             result = attack(model.network, model.detection_loss, images, targets, seeds)
-            signs = after(result.images, rng.normal(rng.fold_in(seeds, 1), images.shape[1:]))
-            noisy = signed_step(images, signs, radius, images, radius)
+            noise = rng.normal(rng.fold_in(seeds, 1), images.shape[1:])
+            noisy = signed_step(images, with_dependencies(result.images, noise), eps, images, eps)
             before, rises = tf.reduce_sum(result.loss_before), {}
             for name, x in ("attack_rise", result.images), ("noise_rise", noisy):
                 loss = tf.reduce_sum(attack.score(model.network, model.detection_loss, x, targets))
@@ -37,8 +37,8 @@ class AttackProbe:
 
     def write_summaries(self, images: tf.Tensor, targets: Any) -> None:
         if isinstance(self._model.distribute_strategy, tf.distribute.TPUStrategy):
-            return  # a TPU's variables serve only functions that all its cores run
-        count = min(self._model.micro_batch_size or _IMAGES, _IMAGES)
+            return  # TPU variables work only in functions that run on every core
+        count = min(self._model.micro_batch_size or _MAX_IMAGES, _MAX_IMAGES)
         clean, targets = tf.nest.map_structure(lambda x: x[:count], (images, targets))
         probe = self._measure(clean, targets)
         tf.summary.scalar("attack/loss_rise", probe["attack_rise"])

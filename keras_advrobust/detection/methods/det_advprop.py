@@ -16,7 +16,7 @@ from keras_advrobust.detection.methods.max_max_attack import (
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import MAIN, add_branch, norm_mode, rng, split_norms
 from keras_advrobust.step import Gradients, Logs, TrainingStep
-from keras_advrobust.utils.runtime import after
+from keras_advrobust.utils.runtime import with_dependencies
 
 _LOSSES = ("class_loss", "box_loss", "decay_loss")
 _ADVERSARIAL_LOSSES = ("adversarial_class_loss", "adversarial_box_loss")
@@ -32,7 +32,7 @@ class _Samples(NamedTuple):
 class _Pass(NamedTuple):
     branch: str
     samples: _Samples
-    weight: tf.Tensor  # makes its summed loss an estimate of the whole part's normalised one
+    weight: tf.Tensor  # scales its summed loss to an estimate of the whole micro-batch's
 
 
 class DetAdvProp(TrainingStep):
@@ -43,15 +43,15 @@ class DetAdvProp(TrainingStep):
     of the main ones, so load the network's weights first. `network` stays a plain detector.
 
     Args:
-        network: A built detector with SplitBatchNormalization.
-        attack: None gives vanilla training. Several each add a pass, through their own branch.
-        detection_loss: Its sums are divided by 1 plus its `count_positives(targets)`, or by the
-            batch size if it has no such method. None takes `DetectionLoss`.
-        adversarial_share: Below 1, this share of each batch is trained on only when attacked, and
-            the rest only clean. A replica or micro-batch with one image trains on it both ways.
+        network: A built detector with SplitBatchNormalization, which is trained in place.
+        attack: None gives vanilla training. Each attack in a list adds a pass through its branch.
+        detection_loss: Returns per-image class and box losses. Their sums are divided by 1 plus its
+            `count_positives(targets)`, or else by the batch size. None means `DetectionLoss()`.
+        adversarial_share: Below 1, this fraction of each batch is used only as adversarial images,
+            and the rest only as clean ones. A micro-batch of one image is used both ways.
         weight_decay: Adds this times half the sum of squared kernels to the loss.
-        clip_norm: Limits each gradient's norm, and then their joint norm.
-        seed: For drop-connect and the targeted attack's labels.
+        clip_norm: Clips each gradient's norm, and then their global norm.
+        seed: Seeds drop-connect and the targeted attack's labels.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class DetAdvProp(TrainingStep):
     ) -> None:
         super().__init__(network, seed=seed, clip_norm=clip_norm, name="det_advprop")
         if not 0 < adversarial_share <= 1:
-            raise UserError(f"adversarial_share is above 0 and at most 1, not {adversarial_share}.")
+            raise UserError(f"`adversarial_share` must be in (0, 1], not {adversarial_share}.")
         attacks = attack if isinstance(attack, Sequence) else [attack] if attack else []
         self.attacks = tuple(attacks)
         self.detection_loss = detection_loss or DetectionLoss()
@@ -85,7 +85,7 @@ class DetAdvProp(TrainingStep):
         return self.network(images, training=training)
 
     def test_step(self, data: tuple[tf.Tensor, Any]) -> Logs:
-        images, targets = _without_sample_weight(data)
+        images, targets = _unpack_batch(data)
         losses = self.detection_loss(self.network(images, training=False), targets)
         sums = distributed.all_reduce_sum([tf.reduce_sum(loss) for loss in losses])
         class_loss, box_loss = tf.unstack(tf.stack(sums) / self._normalizer(images, targets))
@@ -93,12 +93,12 @@ class DetAdvProp(TrainingStep):
         return self.track(logs)
 
     def compute_gradients(self, data: tuple[tf.Tensor, Any]) -> tuple[Gradients, Logs]:
-        images, targets = _without_sample_weight(data)
+        images, targets = _unpack_batch(data)
         if self.auxiliary_weights and not split_norms(self.network):
-            raise UserError("The network was made plain again, so this DetAdvProp cannot train it.")
+            raise UserError("After convert_to_plain, this DetAdvProp cannot train the network.")
         samples = _Samples(images, targets, self.sample_seeds(images))
         normalizer = self._normalizer(images, targets)
-        gradients, logs = self.sum_over_batch(self._algorithm_1, samples, normalizer)
+        gradients, logs = self.sum_over_batch(self._gradients, samples, normalizer)
         logs["decay_loss"] = self._add_weight_penalties(gradients)
         logs["loss"] = tf.add_n([logs[n] for n in (*_LOSSES, *_ADVERSARIAL_LOSSES) if n in logs])
         if self.attacks:
@@ -127,21 +127,20 @@ class DetAdvProp(TrainingStep):
             return 1 + distributed.all_reduce_sum(self.detection_loss.count_positives(targets))
         return distributed.global_size(images)
 
-    def _algorithm_1(self, samples: _Samples, normalizer: tf.Tensor) -> tuple[Gradients, Logs]:
-        """The logs are sums, which `compute_gradients` turns into rates."""
+    def _gradients(self, samples: _Samples, normalizer: tf.Tensor) -> tuple[Gradients, Logs]:
+        """Runs the paper's Algorithm 1. Its logs are sums, which `compute_gradients` divides."""
         clean, to_attack = self._split(samples)
         scale = self.loss_scale() / normalizer
         results: list[MaxMaxResult] = []
         passes = [_Pass(MAIN, clean, _size(samples) / _size(clean) / normalizer)]
         for number, attack in enumerate(self.attacks, start=1):
-            images, targets, seeds = after(results, to_attack)
+            images, targets, seeds = with_dependencies(results, to_attack)
             seeds = rng.fold_in(seeds, 2 * number)
             results.append(attack(self.network, self.detection_loss, images, targets, seeds, scale))
             attacked = _Samples(results[-1].images, targets, rng.fold_in(seeds, 1))
-            passes.append(
-                _Pass(attack.branch, attacked, _size(samples) / _size(attacked) / normalizer)
-            )
-        gradients, losses = self._train(passes, results)
+            weight = _size(samples) / _size(attacked) / normalizer
+            passes.append(_Pass(attack.branch, attacked, weight))
+        gradients, losses = self._run_passes(passes, results)
 
         sums = [
             (name, passes[0].weight * loss) for name, loss in zip(_LOSSES, losses[0], strict=False)
@@ -150,11 +149,11 @@ class DetAdvProp(TrainingStep):
             self.attacks, results, passes[1:], losses[1:], strict=True
         ):
             sums += zip(_ADVERSARIAL_LOSSES, [each.weight * loss for loss in pair], strict=True)
-            now = tf.add_n(pair) if result.loss_after is None else result.loss_after
+            loss_after = tf.add_n(pair) if result.loss_after is None else result.loss_after
             sums += [
                 ("before", result.loss_before),
-                ("after", now),
-                ("attacked", tf.ones_like(now)),
+                ("after", loss_after),
+                ("attacked", tf.ones_like(loss_after)),
             ]
             for index, name in enumerate(attack.losses):
                 sums.append((f"{name}_attack_wins", tf.cast(result.winners == index, tf.float32)))
@@ -163,8 +162,10 @@ class DetAdvProp(TrainingStep):
             logs[name] = logs.get(name, 0.0) + tf.reduce_sum(values)
         return gradients, logs
 
-    def _train(self, passes: list[_Pass], earlier: Any) -> tuple[Gradients, list[list[tf.Tensor]]]:
-        """The summed gradients, and each pass's class and box losses [B].
+    def _run_passes(
+        self, passes: list[_Pass], after: Any
+    ) -> tuple[Gradients, list[list[tf.Tensor]]]:
+        """Returns the summed gradients, and each pass's class and box losses [B].
 
         Branches run one after another. Passes through one branch share a batch and its statistics.
         """
@@ -175,7 +176,7 @@ class DetAdvProp(TrainingStep):
             numbers = [number for number, each in enumerate(passes) if each.branch == branch]
             parts = [passes[number].samples for number in numbers]
             images, targets, seeds = tf.nest.map_structure(lambda *x: tf.concat(x, 0), *parts)
-            images = after([earlier, terms], images)
+            images = with_dependencies([after, terms], images)
             tape = tf.GradientTape(watch_accessed_variables=False)
             with tape, norm_mode(branch, step=self.steps_taken()), rng.seeded_layers(seeds):
                 tape.watch(weights)
@@ -195,45 +196,32 @@ class DetAdvProp(TrainingStep):
         return gradients, losses
 
     def _split(self, samples: _Samples) -> tuple[_Samples, _Samples]:
-        """The samples to train on as they are, and those to attack."""
+        """Returns the samples to train on clean, and those to attack."""
         size = samples.images.shape[0]
         if self.adversarial_share == 1 or not self.attacks or size == 1:
             return samples, samples
         if size is None:
             raise UserError(
-                "An adversarial_share below 1 needs batches of a fixed size. Make them with "
+                "An `adversarial_share` below 1 needs batches of a fixed size. Make them with "
                 "drop_remainder=True."
             )
         count = min(max(round(self.adversarial_share * size), 1), size - 1)
         clean, to_attack = slice(count, None), slice(count)
-        return _rows(samples, clean), _rows(samples, to_attack)
-
-
-def _rows(samples: _Samples, rows: slice) -> _Samples:
-    return tf.nest.map_structure(lambda x: x[rows], samples)
-
-
-def _size(samples: _Samples) -> tf.Tensor:
-    return tf.cast(tf.shape(samples.images)[0], tf.float32)
-
-
-def _without_sample_weight(data: tuple[tf.Tensor, Any]) -> tuple[tf.Tensor, Any]:
-    images, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    if targets is None or sample_weight is not None:
-        raise UserError("DetAdvProp takes batches of (images, targets), with no sample weights.")
-    return tf.nest.map_structure(tf.convert_to_tensor, (images, targets))
+        return _slice(samples, clean), _slice(samples, to_attack)
 
 
 class HeadTraining(DetAdvProp):
-    """Vanilla training of all but the backbone, with the network and the loss of `later`.
+    """Vanilla training of the pyramid and heads on a frozen backbone, as a warm-up stage.
 
-    A step costs under half of a full one, and the backbone is spared the gradients of untrained
-    heads. The auxiliary BatchNorm branches follow the main one, so `later` starts from it.
+    A step costs under half of a full one, and the gradients of untrained heads do not reach the
+    backbone. The main BatchNorm branch is copied to the auxiliary ones, for `next_stage` to use.
     """
 
-    def __init__(self, later: DetAdvProp) -> None:
-        options = {name: getattr(later, name) for name in ("weight_decay", "clip_norm", "seed")}
-        super().__init__(later.network, None, later.detection_loss, **options)
+    def __init__(self, next_stage: DetAdvProp) -> None:
+        options = {
+            name: getattr(next_stage, name) for name in ("weight_decay", "clip_norm", "seed")
+        }
+        super().__init__(next_stage.network, None, next_stage.detection_loss, **options)
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
@@ -247,3 +235,18 @@ class HeadTraining(DetAdvProp):
                 for copy, weight in zip(branch.weights, norm.branches[MAIN].weights, strict=True):
                     copy.assign(weight)
         return logs
+
+
+def _slice(samples: _Samples, rows: slice) -> _Samples:
+    return tf.nest.map_structure(lambda x: x[rows], samples)
+
+
+def _size(samples: _Samples) -> tf.Tensor:
+    return tf.cast(tf.shape(samples.images)[0], tf.float32)
+
+
+def _unpack_batch(data: tuple[tf.Tensor, Any]) -> tuple[tf.Tensor, Any]:
+    images, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    if targets is None or sample_weight is not None:
+        raise UserError("DetAdvProp takes batches of (images, targets), with no sample weights.")
+    return tf.nest.map_structure(tf.convert_to_tensor, (images, targets))

@@ -1,4 +1,4 @@
-"""The focal and Huber losses, per image."""
+"""The detection losses, computed per image."""
 
 import functools
 from collections.abc import Callable
@@ -6,19 +6,17 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from keras_advrobust.detection.anchors import BACKGROUND, Targets, overlaps_of_codes
+from keras_advrobust.detection.anchors import BACKGROUND, Targets, iou_and_giou
+from keras_advrobust.detection.models.network import Outputs
 from keras_advrobust.layers import fused, rng
-
-Outputs = dict[str, tf.Tensor]
-"""`class_logits`: float32 [B, anchors, classes]. `box_codes`: float32 [B, anchors, 4]."""
 
 
 class DetectionLoss:
     """Sigmoid focal loss on the classes and Huber loss on the boxes of positive anchors.
 
     Args:
-        alpha: The weight of a positive class target; negatives get the rest of 1.
-        gamma: How sharply easy targets are discounted.
+        alpha: The weight of a positive class target. Negatives get 1 - alpha.
+        gamma: The focusing exponent, which down-weights easy targets.
         huber_delta: The box error at which the loss turns from quadratic to linear.
         box_weight: Multiplies the box loss.
     """
@@ -37,9 +35,9 @@ class DetectionLoss:
     def __call__(self, outputs: Outputs, targets: Targets) -> tuple[tf.Tensor, tf.Tensor]:
         """Each image's class loss [B] and weighted box loss [B], summed over its anchors."""
         positive = tf.cast(targets["classes"] != BACKGROUND, tf.float32)
-        logits, codes = (tf.cast(outputs[key], tf.float32) for key in ("class_logits", "box_codes"))
+        logits, deltas = _float32_outputs(outputs)
         class_loss = self._focal_loss(logits, targets["classes"])
-        error = tf.abs(codes - targets["boxes"])
+        error = tf.abs(deltas - targets["boxes"])
         quadratic = tf.minimum(error, self.huber_delta)
         huber = tf.reduce_mean(quadratic * (error - quadratic / 2), -1)
         box_loss = self.box_weight * tf.reduce_sum(huber * positive, -1)
@@ -50,7 +48,7 @@ class DetectionLoss:
         return tf.reduce_sum(tf.cast(targets["classes"] != BACKGROUND, tf.float32))
 
     def random_targets(self, outputs: Outputs, seeds: tf.Tensor) -> Targets:
-        """Wrong answers for a targeted attack: a random class and box for every anchor."""
+        """Returns the goal of a targeted attack: a random class and box deltas for every anchor."""
         _, anchors, classes = keras.ops.shape(outputs["class_logits"])
         values = rng.uniform(seeds, [anchors, 5])
         return {
@@ -74,19 +72,24 @@ class QualityLoss(DetectionLoss):
     def __call__(self, outputs: Outputs, targets: Targets) -> tuple[tf.Tensor, tf.Tensor]:
         classes = targets["classes"]
         positive = tf.cast(classes != BACKGROUND, tf.float32)
-        logits, codes = (tf.cast(outputs[key], tf.float32) for key in ("class_logits", "box_codes"))
-        iou, giou = overlaps_of_codes(codes, targets["boxes"])
-        # All outputs count as background in one fused pass. The few true ones are then corrected.
+        logits, deltas = _float32_outputs(outputs)
+        iou, giou = iou_and_giou(deltas, targets["boxes"])
+        # One fused pass treats every logit as background. The few positives are then corrected.
         as_background = self._focal_loss(logits, tf.fill(tf.shape(classes), BACKGROUND))
-        true = tf.reduce_sum(logits * tf.one_hot(classes, tf.shape(logits)[-1]), -1)
-        quality, score, softplus = tf.stop_gradient(iou), tf.sigmoid(true), tf.nn.softplus(true)
-        correction = tf.square(score - quality) * (softplus - quality * true)
+        true_logit = tf.reduce_sum(logits * tf.one_hot(classes, tf.shape(logits)[-1]), -1)
+        quality, score = tf.stop_gradient(iou), tf.sigmoid(true_logit)
+        softplus = tf.nn.softplus(true_logit)
+        correction = tf.square(score - quality) * (softplus - quality * true_logit)
         correction -= tf.square(score) * softplus
         class_loss = as_background + 0.5 * tf.reduce_sum(positive * correction, -1)
         return class_loss, self.box_weight * tf.reduce_sum(positive * (1 - giou), -1)
 
 
 LOSSES: dict[str, Callable[[], DetectionLoss]] = {"focal": DetectionLoss, "quality": QualityLoss}
+
+
+def _float32_outputs(outputs: Outputs) -> list[tf.Tensor]:
+    return [tf.cast(outputs[key], tf.float32) for key in ("class_logits", "box_codes")]
 
 
 @functools.cache
@@ -96,22 +99,23 @@ def _focal_loss_function(alpha: float, gamma: float) -> Callable[[tf.Tensor, tf.
     # These forms are chosen for XLA's CPU loops: log1p, or a shared exp, makes them 4 times slower.
     def terms(logits: tf.Tensor, classes: tf.Tensor) -> tuple[tf.Tensor, ...]:
         is_target = classes[..., None] == tf.range(tf.shape(logits)[-1])
-        margin = tf.where(is_target, -logits, logits)  # how far the answer leans the wrong way
-        miss = tf.sigmoid(margin)  # 1 - p_t
-        return is_target, margin, miss, miss * tf.sqrt(miss) if gamma == 1.5 else miss**gamma
+        margin = tf.where(is_target, -logits, logits)  # positive when the prediction is wrong
+        p_wrong = tf.sigmoid(margin)  # 1 - p_t
+        modulation = p_wrong * tf.sqrt(p_wrong) if gamma == 1.5 else p_wrong**gamma
+        return is_target, margin, p_wrong, modulation
 
     @fused.kernel
     def value(logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-        is_target, margin, _, focus = terms(logits, classes)
+        is_target, margin, _, modulation = terms(logits, classes)
         cross_entropy = tf.nn.relu(margin) + tf.math.log(1 + tf.exp(-tf.abs(margin)))
-        return tf.reduce_sum(tf.where(is_target, alpha, 1 - alpha) * focus * cross_entropy, 2)
+        return tf.reduce_sum(tf.where(is_target, alpha, 1 - alpha) * modulation * cross_entropy, 2)
 
     @fused.kernel
     def gradient(upstream: tf.Tensor, logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-        is_target, _, miss, focus = terms(logits, classes)
-        hit = 1 - miss
-        slope = focus * (miss - gamma * hit * tf.math.log(tf.maximum(hit, 1e-30)))
-        return upstream[:, None, None] * tf.where(is_target, -alpha, 1 - alpha) * slope
+        is_target, _, p_wrong, modulation = terms(logits, classes)
+        p_t = 1 - p_wrong
+        derivative = modulation * (p_wrong - gamma * p_t * tf.math.log(tf.maximum(p_t, 1e-30)))
+        return upstream[:, None, None] * tf.where(is_target, -alpha, 1 - alpha) * derivative
 
     @tf.custom_gradient
     def focal_loss(logits: tf.Tensor, classes: tf.Tensor) -> tuple[tf.Tensor, Callable]:

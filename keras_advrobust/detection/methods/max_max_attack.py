@@ -1,4 +1,4 @@
-"""Det-AdvProp's attack: one candidate for each loss, and the strongest wins."""
+"""Det-AdvProp's attack: it makes one candidate for each loss, and keeps the strongest."""
 
 import dataclasses
 import functools
@@ -11,8 +11,8 @@ import tensorflow as tf
 from keras_advrobust.attacks.base import check_epsilon
 from keras_advrobust.attacks.signed_gradient import (
     LEVEL,
-    count_lost,
-    report_lost,
+    count_lost_gradients,
+    record_lost_gradients,
     run_pgd,
     signed_step,
 )
@@ -21,7 +21,7 @@ from keras_advrobust.detection.anchors import BACKGROUND
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import norm_mode
 from keras_advrobust.layers.split_batch_norm import is_synchronized
-from keras_advrobust.utils.runtime import after, as_one_graph
+from keras_advrobust.utils.runtime import noinline_function, with_dependencies
 from keras_advrobust.utils.validation import require_count
 
 ADVERSARIAL = "adversarial"
@@ -41,7 +41,7 @@ class MaxMaxResult(NamedTuple):
     images: tf.Tensor  # [B, H, W, 3] in [0, 1]
     winners: tf.Tensor  # int32 [B]: an index into the attack's `losses`
     loss_before: tf.Tensor  # [B]: the clean images' detection loss through the attack's branch
-    loss_after: tf.Tensor | None  # [B]: the winners', if there was a choice to make
+    loss_after: tf.Tensor | None  # [B]: the same loss of `images`, or None with only one candidate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +49,15 @@ class MaxMaxAttack:
     """Makes adversarial images through a BatchNorm branch, and changes no weight or statistic.
 
     Args:
-        epsilon: The largest change to a pixel, in 8-bit levels.
-        targeted: Step towards random labels, not away from the true ones.
-        object_anchors_only: A targeted attack leaves background anchors their true label.
-        losses: Any of "class", "box" and "total". With one there is no choice to make.
-        steps: For each candidate. Each is `epsilon / steps` long.
-        branch: "main" gives ordinary adversarial training, with a single BatchNorm.
-        batch_statistics: Normalise as the training pass will. Through the moving statistics
-            the attack is much weaker.
+        epsilon: The largest change to a pixel value, in units of 1/255.
+        targeted: Step towards random labels, instead of away from the true ones.
+        object_anchors_only: In a targeted attack, background anchors keep their true label.
+        losses: Any of "class", "box" and "total". Each gives one candidate, and for each image the
+            candidate with the highest total loss is kept.
+        steps: The number of steps for each candidate, each of size `epsilon / steps`.
+        branch: The BatchNorm branch. "main" gives ordinary adversarial training.
+        batch_statistics: Normalise by batch statistics, as the training pass will. With the moving
+            statistics the attack is much weaker.
     """
 
     epsilon: float = 1.0
@@ -71,7 +72,7 @@ class MaxMaxAttack:
         check_epsilon(self.epsilon)
         require_count("MaxMaxAttack.steps", self.steps)
         if not self.losses or not set(self.losses) <= set(_LOSSES):
-            raise UserError(f"MaxMaxAttack.losses lists some of {[*_LOSSES]}, not {self.losses!r}.")
+            raise UserError(f"MaxMaxAttack.losses takes some of {[*_LOSSES]}, not {self.losses!r}.")
         if self.object_anchors_only and not self.targeted:
             raise UserError("MaxMaxAttack.object_anchors_only needs a targeted attack.")
 
@@ -84,49 +85,51 @@ class MaxMaxAttack:
         seeds: tf.Tensor,
         loss_scale: float | tf.Tensor = 1.0,
     ) -> MaxMaxResult:
-        """Attacks images [B, H, W, 3] in [0, 1]. For `seeds` [B, 2], see `layers.draws`."""
+        """Attacks images [B, H, W, 3] in [0, 1]. For `seeds` [B, 2], see `layers.rng`."""
         scale = -loss_scale if self.targeted else loss_scale
         tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
         with tape:
             tape.watch(images)
             outputs = self._forward(network, images)
-            aim, true_losses = targets, loss(outputs, targets)
-            aimed_losses = true_losses
+            attack_targets, true_losses = targets, loss(outputs, targets)
+            attack_losses = true_losses
             if self.targeted:
-                aim = self._wrong_targets(loss, outputs, targets, seeds)
-                aimed_losses = loss(outputs, aim)
-            objectives = [scale * _LOSSES[name](*aimed_losses) for name in self.losses]
+                attack_targets = self._random_targets(loss, outputs, targets, seeds)
+                attack_losses = loss(outputs, attack_targets)
+            objectives = [scale * _LOSSES[name](*attack_losses) for name in self.losses]
         gradients: list[tf.Tensor] = []
         for objective in objectives:
-            start = after(gradients, tf.ones_like(objective))
+            start = with_dependencies(gradients, tf.ones_like(objective))
             gradients.append(tape.gradient(objective, images, start))
-            report_lost(count_lost(objective, gradients[-1] + _ignored_pixels(network, images)))
+            counted = gradients[-1] + _padding_mask(network, images)
+            record_lost_gradients(count_lost_gradients(objective, counted))
         del tape  # frees the activations when run eagerly
 
-        def finish(name: str, gradient: tf.Tensor) -> tf.Tensor:
-            radius = self.epsilon * LEVEL
-            first = signed_step(images, gradient, radius / self.steps, images, radius)
+        def make_candidate(name: str, gradient: tf.Tensor) -> tf.Tensor:
+            eps = self.epsilon * LEVEL
+            first = signed_step(images, gradient, eps / self.steps, images, eps)
             if self.steps == 1:
                 return first
             return run_pgd(
-                lambda x: scale * _LOSSES[name](*loss(self._forward(network, x), aim)),
+                lambda x: scale * _LOSSES[name](*loss(self._forward(network, x), attack_targets)),
                 images,
                 first,
-                radius=radius,
-                step_size=radius / self.steps,
+                radius=eps,
+                step_size=eps / self.steps,
                 steps=self.steps - 1,
                 unrolled=is_synchronized(network),
             )
 
         score_of: Callable = functools.partial(self.score, network, loss, targets=targets)
         if not (is_synchronized(network) or tf.executing_eagerly()):
-            score_of = as_one_graph(score_of)
-        best, best_score = finish(self.losses[0], after(gradients, gradients[0])), None
-        winners = tf.zeros_like(objectives[0], tf.int32)
+            # Each inlined copy of a forward pass would cost 100 MB and seconds of tracing.
+            score_of = noinline_function(score_of)
+        best = make_candidate(self.losses[0], with_dependencies(gradients, gradients[0]))
+        winners, best_score = tf.zeros_like(objectives[0], tf.int32), None
         for index, name in enumerate(self.losses[1:], start=1):
             if best_score is None:
                 best_score = score_of(best)
-            candidate = finish(name, after(best_score, gradients[index]))
+            candidate = make_candidate(name, with_dependencies(best_score, gradients[index]))
             score = score_of(candidate)
             wins = score > best_score
             best = tf.where(wins[:, None, None, None], candidate, best)
@@ -144,18 +147,18 @@ class MaxMaxAttack:
         with norm_mode(self.branch, batch_statistics=statistics, update_statistics=False):
             return network(images, training=False)
 
-    def _wrong_targets(self, loss: Any, outputs: Any, targets: Any, seeds: tf.Tensor) -> Any:
+    def _random_targets(self, loss: Any, outputs: Any, targets: Any, seeds: tf.Tensor) -> Any:
         if not hasattr(loss, "random_targets"):
             raise UserError("A targeted attack needs a loss with `random_targets(outputs, seeds)`.")
-        wrong = loss.random_targets(outputs, seeds)
+        random = loss.random_targets(outputs, seeds)
         if self.object_anchors_only:
             is_object = targets["classes"] != BACKGROUND
-            wrong["classes"] = tf.where(is_object, wrong["classes"], BACKGROUND)
-        return wrong
+            random["classes"] = tf.where(is_object, random["classes"], BACKGROUND)
+        return random
 
 
-def _ignored_pixels(network: keras.Model, images: tf.Tensor) -> tf.Tensor | float:
-    """1 where the gradient is 0 by design, and so not lost."""
+def _padding_mask(network: keras.Model, images: tf.Tensor) -> tf.Tensor | float:
+    """1 on padding that the network ignores, whose zero gradient must not count as lost."""
     if not getattr(network, "standardize", False):
         return 0.0
     return 1 - image_mask(images, network.padding_color)

@@ -9,7 +9,7 @@ from keras_advrobust.detection.models.fpn import LEVELS, upsample
 from keras_advrobust.layers import fused, recomputed
 from keras_advrobust.layers.conv import Conv, ConvNorm
 
-# A cell's inputs P3 to P7 have ids 0 to 4, and its nodes take the next ids in this order.
+# In a BiFPN cell, the inputs P3 to P7 have ids 0 to 4, and the nodes take the next ids in order.
 # Each node is (level, the ids that it fuses).
 NODES = (
     (6, (3, 4)),
@@ -87,8 +87,8 @@ class FusionNode(keras.layers.Layer):
             terms.append(x)
         if self.fusion_weights is not None:
             weights = tf.nn.relu(self.fusion_weights)
-            shares = tf.unstack(weights / (tf.reduce_sum(weights) + 1e-4))
-            terms = [share * x for share, x in zip(shares, terms, strict=True)]
+            normalized = tf.unstack(weights / (tf.reduce_sum(weights) + 1e-4))
+            terms = [weight * x for weight, x in zip(normalized, terms, strict=True)]
         return self.pointwise(self.depthwise(fused.swish(tf.add_n(terms))), training=training)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_advrobust.backbones.efficientnet import EfficientNet, load_efficientnet
-from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
+from keras_advrobust.backbones.efficientnet import EfficientNet
 from keras_advrobust.detection.anchors import RATIOS
 from keras_advrobust.detection.models.bifpn import BiFPN
 from keras_advrobust.detection.models.heads import SeparableHead
@@ -41,7 +40,19 @@ VARIANTS = {
 
 @keras.saving.register_keras_serializable("keras_advrobust")
 class EfficientDet(DetectionNetwork):
-    """`variant` is "d0" to "d7", or "tiny". `DetectionNetwork` explains the other arguments."""
+    """EfficientDet: an EfficientNet backbone, a BiFPN and heads of separable convolutions.
+
+    Args:
+        num_classes: The number of object classes. There is no background class.
+        variant: The model size: "d0" to "d7", or "tiny".
+        normalization: "imagenet" for ImageNet's mean and standard deviation, "advprop" for [-1, 1].
+        pytorch_style: Use the padding and BatchNorm epsilon of backbones trained in PyTorch.
+        anchor_scale: The smallest anchor's side, in strides. None takes the variant's.
+        anchor_ratios: The anchors' aspect ratios, as width / height.
+        name: The Keras model's name.
+        antialias: Shrink input images with a low-pass filter, which averages noise away.
+        standardize: Normalise each image by its own mean and standard deviation.
+    """
 
     variants = VARIANTS
 
@@ -68,14 +79,11 @@ class EfficientDet(DetectionNetwork):
             antialias,
             standardize,
         )
-        shape = VARIANTS[variant]
+        config = VARIANTS[variant]
         self.backbone = EfficientNet(
-            shape.backbone_width, shape.backbone_depth, shape.drop_connect, pytorch_style
+            config.backbone_width, config.backbone_depth, config.drop_connect, pytorch_style
         )
         self.pyramid = BiFPN(
-            self.backbone.feature_channels, shape.channels, shape.cells, shape.weighted_fusion
+            self.backbone.feature_channels, config.channels, config.cells, config.weighted_fusion
         )
-        self.add_heads(SeparableHead, shape.channels, shape.head_depth)
-
-    def load_backbone(self, checkpoint: TimmCheckpoint) -> None:
-        load_efficientnet(self.backbone, checkpoint)
+        self.add_heads(SeparableHead, config.channels, config.head_depth)

@@ -39,7 +39,7 @@ class FPN(keras.layers.Layer):
 
 
 def upsample(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Nearest neighbour. XLA cannot compile the gradient of TensorFlow's resize operation."""
+    """Upsamples 2× by nearest neighbour. XLA cannot compile the gradient of `tf.image.resize`."""
     batch, height, width, channels = keras.ops.shape(x)
     rows = tf.reshape(tf.concat([x, x], -1), [batch, height, 2 * width * channels])
     doubled = tf.reshape(tf.concat([rows, rows], -1), [batch, 2 * height, 2 * width, channels])

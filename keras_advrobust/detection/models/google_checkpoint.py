@@ -8,17 +8,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advrobust.detection.models.bifpn import LEVELS, NODES
+from keras_advrobust.detection.models.bifpn import NODES
 from keras_advrobust.detection.models.efficientdet import EfficientDet
+from keras_advrobust.detection.models.fpn import LEVELS
 from keras_advrobust.errors import UserError
 from keras_advrobust.io import archives
 from keras_advrobust.layers import SplitBatchNormalization
 from keras_advrobust.layers.conv import Conv, ConvNorm
 from keras_advrobust.utils.files import scratch_folder
 
-Names = Iterator[tuple[keras.Variable, list[str]]]
+_Names = Iterator[tuple[keras.Variable, list[str]]]
 
-_AVERAGE = "/ExponentialMovingAverage"
+_EMA_SUFFIX = "/ExponentialMovingAverage"
 _NORM = "tpu_batch_normalization"
 _CLASS_BIAS = "class_net/class-predict/bias"
 _BOX_BIAS = "box_net/box-predict/bias"
@@ -26,7 +27,7 @@ _TRAINING_STATE = re.compile(r"(^global_step|/Momentum)$")
 
 
 class GoogleCheckpoint:
-    """A checkpoint's tensors, read at once. Weight averages stand in for the raw weights.
+    """A checkpoint's tensors, read at once. EMA weights replace the raw ones where stored.
 
     Args:
         path: A release archive (.tar.gz), its unpacked folder, or a checkpoint prefix.
@@ -37,14 +38,14 @@ class GoogleCheckpoint:
         self.tensors = _read(path)
         if _CLASS_BIAS not in self.tensors or _BOX_BIAS not in self.tensors:
             raise UserError(f"{path} is not a checkpoint of Google's EfficientDet.")
-        anchors_per_cell = self.tensors[_BOX_BIAS].size // 4
-        self.num_classes = self.tensors[_CLASS_BIAS].size // anchors_per_cell
+        anchors_per_location = self.tensors[_BOX_BIAS].size // 4
+        self.num_classes = self.tensors[_CLASS_BIAS].size // anchors_per_location
 
     def load_into(self, network: EfficientDet) -> list[str]:
         """Sets every weight of `network`, and returns the names of the tensors left unused."""
         backbone = next((n.split("/")[0] for n in self.tensors if "/stem/" in n), "backbone")
         unused = {name for name in self.tensors if not _TRAINING_STATE.search(name)}
-        for variable, names in _names(network, backbone):
+        for variable, names in _variable_names(network, backbone):
             if not self.tensors.keys() >= set(names):
                 raise self._mismatch(network, backbone, f"it lacks {names[-1]}")
             parts = [self.tensors[name] for name in names]
@@ -79,7 +80,7 @@ def _find_prefix(location: Path, given: Path) -> Path:
     if not indexes:
         raise UserError(
             f"There is no checkpoint at {given}. Give a release's .tar.gz, its unpacked folder or "
-            "a checkpoint's .index file. INIT_FROM also takes a run folder."
+            "a checkpoint's .index file. `init_from` also takes a run folder."
         )
     if len(indexes) > 1:
         raise UserError(f"{given} holds {len(indexes)} checkpoints. Give one's .index file.")
@@ -91,15 +92,15 @@ def _read_prefix(prefix: Path, given: Path) -> dict[str, np.ndarray]:
         reader = tf.train.load_checkpoint(str(prefix))
         stored = reader.get_variable_to_shape_map()
         return {
-            name: reader.get_tensor(name + _AVERAGE if name + _AVERAGE in stored else name)
-            for name in {name.removesuffix(_AVERAGE) for name in stored}
+            name: reader.get_tensor(name + _EMA_SUFFIX if name + _EMA_SUFFIX in stored else name)
+            for name in {name.removesuffix(_EMA_SUFFIX) for name in stored}
         }
     except (tf.errors.OpError, IndexError, RuntimeError) as error:
         raise UserError(f"The checkpoint {given} is damaged or incomplete.") from error
 
 
-def _names(network: EfficientDet, backbone: str) -> Names:
-    """Each variable with its name in the checkpoint, or the names of its scalar parts."""
+def _variable_names(network: EfficientDet, backbone: str) -> _Names:
+    """Yields each variable with its name in the checkpoint, or the names of its scalar parts."""
     stem = f"{backbone}/stem"
     yield from _conv_norm(network.backbone.stem, f"{stem}/conv2d", f"{stem}/{_NORM}")
     for index, block in enumerate(network.backbone.blocks):
@@ -140,22 +141,22 @@ def _numbered(name: str, number: int) -> str:
     return f"{name}_{number}" if number else name
 
 
-def _conv(conv: Conv, scope: str, kernel: str = "kernel") -> Names:
+def _conv(conv: Conv, scope: str, kernel: str = "kernel") -> _Names:
     yield conv.kernel, [f"{scope}/{'depthwise_kernel' if conv.depthwise else kernel}"]
     if conv.bias is not None:
         yield conv.bias, [f"{scope}/bias"]
 
 
-def _separable(depthwise: Conv, pointwise: Conv, scope: str) -> Names:
+def _separable(depthwise: Conv, pointwise: Conv, scope: str) -> _Names:
     yield from _conv(depthwise, scope)
     yield from _conv(pointwise, scope, "pointwise_kernel")
 
 
-def _norm(norm: SplitBatchNormalization, scope: str) -> Names:
+def _norm(norm: SplitBatchNormalization, scope: str) -> _Names:
     for variable in norm.weights:
         yield variable, [f"{scope}/{variable.name}"]
 
 
-def _conv_norm(layer: ConvNorm, conv_scope: str, norm_scope: str) -> Names:
+def _conv_norm(layer: ConvNorm, conv_scope: str, norm_scope: str) -> _Names:
     yield from _conv(layer.conv, conv_scope)
     yield from _norm(layer.norm, norm_scope)

@@ -13,12 +13,12 @@ class Head(keras.layers.Layer):
     """Maps P3 to P7 to [B, anchors, values]. Levels share convolutions but not BatchNorm."""
 
     def __init__(
-        self, channels: int, depth: int, anchors_per_cell: int, values: int, bias: float, name: str
+        self, channels: int, depth: int, num_anchors: int, values: int, bias: float, name: str
     ) -> None:
         super().__init__(name=name)
         self.values = values
         with keras.name_scope(name):
-            self.make_layers(channels, depth, anchors_per_cell * values, bias)
+            self.make_layers(channels, depth, num_anchors * values, bias)
         self.built = True
 
     def make_layers(self, channels: int, depth: int, outputs: int, bias: float) -> None:
@@ -26,7 +26,7 @@ class Head(keras.layers.Layer):
         raise NotImplementedError
 
     def project(self, features: list[tf.Tensor]) -> tf.Tensor:
-        """The outputs [B, cells, ...] of all levels."""
+        """Returns the outputs [B, locations, ...] of all levels."""
         raise NotImplementedError
 
     def call(self, features: list[tf.Tensor], training: bool | None = None) -> tf.Tensor:
@@ -37,24 +37,24 @@ class Head(keras.layers.Layer):
 
 
 class SeparableHead(Head):
-    """EfficientDet's."""
+    """EfficientDet's head, of depthwise separable convolutions."""
 
     def make_layers(self, channels: int, depth: int, outputs: int, bias: float) -> None:
         self.blocks = [HeadBlock(channels, f"block{index}") for index in range(depth)]
-        self.depthwise = _separable_part(channels, None, 3, name="depthwise")
-        self.projection = _separable_part(channels, outputs, bias=bias, name="output")
+        self.depthwise = _separable_conv(channels, None, 3, name="depthwise")
+        self.projection = _separable_conv(channels, outputs, bias=bias, name="output")
 
     def project(self, features: list[tf.Tensor]) -> tf.Tensor:
-        # Joining the levels before the projection moves far less memory than after it.
-        return self.projection(_joined([self.depthwise(x) for x in features])[:, :, None])
+        # Concatenating the levels before the projection moves far less memory than after it.
+        return self.projection(_concat_levels([self.depthwise(x) for x in features])[:, :, None])
 
 
 class HeadBlock(keras.layers.Layer):
     def __init__(self, channels: int, name: str) -> None:
         super().__init__(name=name)
         with keras.name_scope(name):
-            self.depthwise = _separable_part(channels, None, 3, name="depthwise")
-            self.pointwise = _separable_part(channels, channels, bias=0.0, name="pointwise")
+            self.depthwise = _separable_conv(channels, None, 3, name="depthwise")
+            self.pointwise = _separable_conv(channels, channels, bias=0.0, name="pointwise")
             self.norms = [built_norm(channels, f"norm{level}") for level in LEVELS]
         self.built = True
 
@@ -66,14 +66,14 @@ class HeadBlock(keras.layers.Layer):
 
 
 class DenseHead(Head):
-    """RetinaNet's."""
+    """RetinaNet's head, of ordinary 3×3 convolutions."""
 
     def make_layers(self, channels: int, depth: int, outputs: int, bias: float) -> None:
         self.blocks = [DenseHeadBlock(channels, f"block{index}") for index in range(depth)]
         self.projection = _dense_conv(channels, outputs, bias, "output")
 
     def project(self, features: list[tf.Tensor]) -> tf.Tensor:
-        return _joined([self.projection(x) for x in features])
+        return _concat_levels([self.projection(x) for x in features])
 
 
 class DenseHeadBlock(keras.layers.Layer):
@@ -85,20 +85,20 @@ class DenseHeadBlock(keras.layers.Layer):
         self.built = True
 
     def call(self, features: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
-        # Folding would make a copy of the large kernel for each level.
+        # Folding the BatchNorm into the convolution would copy the large kernel for each level.
         return [
             tf.nn.relu(norm(self.conv(x), training=training))
             for x, norm in zip(features, self.norms, strict=True)
         ]
 
 
-def _joined(levels: list[tf.Tensor]) -> tf.Tensor:
-    """Each [B, H, W, C] to one [B, cells, C]."""
+def _concat_levels(levels: list[tf.Tensor]) -> tf.Tensor:
+    """Flattens and concatenates feature maps [B, H, W, C] to [B, locations, C]."""
     batch, _, _, channels = keras.ops.shape(levels[0])
     return tf.concat([tf.reshape(x, [batch, -1, channels]) for x in levels], 1)
 
 
-def _separable_part(
+def _separable_conv(
     inputs: int, outputs: int | None, size: int = 1, *, name: str, bias: float | None = None
 ) -> Conv:
     initializer = keras.initializers.VarianceScaling()

@@ -1,4 +1,4 @@
-"""What EfficientDet and RetinaNet have in common: input, anchors, outputs and configuration."""
+"""The base class of EfficientDet and RetinaNet: input, anchors, outputs and configuration."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,6 @@ import tensorflow as tf
 from keras_advrobust.backbones.normalization import NORMALIZATIONS, normalize, standardize
 from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
 from keras_advrobust.detection.anchors import OCTAVES, anchor_boxes
-from keras_advrobust.detection.methods.losses import Outputs
 from keras_advrobust.detection.models.fpn import LEVELS
 from keras_advrobust.detection.models.heads import Head
 from keras_advrobust.errors import UserError
@@ -19,24 +18,18 @@ from keras_advrobust.layers.conv import Conv
 from keras_advrobust.utils.private_api import all_layers
 
 _PRIOR_LOGIT = -math.log(99)  # every class starts at a probability of 1%
-_RANDOM_SHARE = 0.3  # beside the identity
-_OUTPUT_SCALE = 0.05
+_IDENTITY_NOISE = 0.3  # the norm of the random part of a near-identity kernel
+_OUTPUT_SCALE = 0.05  # shrinks the heads' last kernels in `start_near_identity`
+
+Outputs = dict[str, tf.Tensor]
+"""`class_logits`: float32 [B, anchors, classes]. `box_codes`: box deltas, [B, anchors, 4]."""
 
 
 class DetectionNetwork(keras.Model):
     """Maps float32 RGB images [B, H, W, 3] in [0, 1], of any size, to `Outputs`.
 
-    A subclass lists its `variants`, makes its `backbone` and `pyramid`, and calls `add_heads`.
-
-    Args:
-        num_classes: There is no background class.
-        variant: The size.
-        normalization: "imagenet" for mean and deviation, "advprop" for [-1, 1].
-        pytorch_style: The backbone pads and normalises as weights from PyTorch need.
-        anchor_scale: The smallest anchor's side in strides. None takes the variant's.
-        anchor_ratios: The anchors' widths over their heights.
-        antialias: Its images are to be shrunk with a low-pass filter, which averages noise away.
-        standardize: Scale each image by its own mean and deviation, in place of fixed ones.
+    A subclass lists its `variants`, makes its `backbone` and `pyramid`, and calls `add_heads`. It
+    takes the arguments of `EfficientDet`.
     """
 
     variants: ClassVar[Mapping[str, Any]]
@@ -73,9 +66,12 @@ class DetectionNetwork(keras.Model):
         self.built = True
 
     def load_backbone(self, checkpoint: TimmCheckpoint) -> None:
-        raise UserError(
-            f"{type(self).__name__} cannot load timm's weights. Set BACKBONE_WEIGHTS=None."
-        )
+        """Loads ImageNet weights into a backbone that defines `timm_weights`."""
+        if not hasattr(self.backbone, "timm_weights"):
+            raise UserError(
+                f"{type(self).__name__} cannot load timm's weights. Set `backbone_weights=None`."
+            )
+        checkpoint.assign(self.backbone.timm_weights(checkpoint))
 
     def start_near_identity(self) -> None:
         """Makes the untrained pyramid and heads pass the backbone's features on almost unchanged.
@@ -91,7 +87,7 @@ class DetectionNetwork(keras.Model):
                 kernel *= _OUTPUT_SCALE
             elif conv.depthwise or inputs == outputs:
                 fan_in = size**2 * (1 if conv.depthwise else inputs)
-                kernel *= _RANDOM_SHARE / (kernel.std() * math.sqrt(fan_in))
+                kernel *= _IDENTITY_NOISE / (kernel.std() * math.sqrt(fan_in))
                 kernel[size // 2, size // 2] += 1 if conv.depthwise else np.eye(inputs)
             conv.kernel.assign(kernel)
 
@@ -106,7 +102,7 @@ class DetectionNetwork(keras.Model):
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> Outputs:
         if not images.dtype.is_floating:
-            raise UserError(f"Images must be floats in [0, 1], not {images.dtype.name}: / 255.")
+            raise UserError(f"Give floats in [0, 1], not {images.dtype.name}: divide by 255.")
         images = tf.cast(images, tf.float32)
         scaling = NORMALIZATIONS[self.normalization]
         if self.standardize:

@@ -23,9 +23,12 @@ MakeNetwork = Callable[..., DetectionNetwork]
 def from_imagenet(
     num_classes: int, weights: str, make_network: MakeNetwork = EfficientDet
 ) -> DetectionNetwork:
-    """A detector whose backbone has timm's weights, by name or from a folder.
+    """Builds a detector whose backbone has timm's ImageNet weights, and their input normalisation.
 
-    The network takes on the normalisation and padding that those weights were trained with.
+    Args:
+        num_classes: The number of object classes.
+        weights: A timm model name, or a folder with model.safetensors and config.json.
+        make_network: The detector's class, or a function that takes its arguments.
     """
     checkpoint = TimmCheckpoint.open(weights)
     for name, known in NORMALIZATIONS.items():
@@ -44,7 +47,7 @@ def from_google_checkpoint(
     make_network: MakeNetwork = EfficientDet,
     class_names: Sequence[str] | None = None,
 ) -> Detector:
-    """The detector in a checkpoint. Its classes are numbered from 1; 90 are taken for COCO's."""
+    """Loads a detector from Google's checkpoint. Class ids start at 1; 90 classes mean COCO."""
     checkpoint = GoogleCheckpoint(path)
     if normalization is None:
         raise UserError(
@@ -59,8 +62,8 @@ def from_google_checkpoint(
         raise UserError(f"{path} has {count} classes, so it needs {count} different names.")
     network = make_network(count, normalization=normalization, pytorch_style=False)
     if not isinstance(network, EfficientDet):
-        raise UserError(f"{path} holds an EfficientDet. Use the config of its size, as d0_tg.gin.")
-    network.antialias = network.standardize = False  # Google's models were trained without
+        raise UserError(f"{path} holds an EfficientDet. Use an EfficientDet config of its size.")
+    network.antialias = network.standardize = False  # Google's models were trained without them
     if unused := checkpoint.load_into(network):
         log.info(f"Skipped {len(unused)} tensors that the detector lacks: {first_few(unused)}.")
     return Detector(network, dict(enumerate(class_names, start=1)), image_size)
@@ -72,9 +75,9 @@ def with_new_classes(
     make_network: MakeNetwork = EfficientDet,
     keep_anchors: bool = False,
 ) -> DetectionNetwork:
-    """A copy of a detector's network in which only the outputs for new classes start afresh.
+    """Copies a detector's network, and re-initialises only the outputs for new classes.
 
-    Its anchors must be the source's. `keep_anchors` makes them so.
+    The new network's anchors must equal the source's. `keep_anchors` copies them.
     """
     old = source.network
     if keep_anchors:
@@ -87,11 +90,13 @@ def with_new_classes(
     network.standardize |= old.standardize
     kind = type(old).__name__
     if type(network) is not type(old):
-        raise UserError(f"The model in INIT_FROM needs a config with NETWORK = @{kind}.")
+        raise UserError(
+            f"The model in `init_from` needs `make_network` to be {kind} (@{kind} in gin)."
+        )
     for setting in "variant", "anchor_scale", "anchor_ratios":
         if getattr(network, setting) != getattr(old, setting):
             raise UserError(
-                f"The model in INIT_FROM needs {kind}.{setting} = {getattr(old, setting)!r}."
+                f"The model in `init_from` needs {kind}.{setting} = {getattr(old, setting)!r}."
             )
     old_index = {name: index for index, name in enumerate(source.classes.values())}
     kept = {i: old_index[name] for i, name in enumerate(class_names) if name in old_index}

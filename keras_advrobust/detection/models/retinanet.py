@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_advrobust.backbones.resnet import ResNet, load_resnet
-from keras_advrobust.backbones.timm_checkpoint import TimmCheckpoint
+from keras_advrobust.backbones.resnet import ResNet
 from keras_advrobust.detection.anchors import RATIOS
 from keras_advrobust.detection.models.fpn import FPN
 from keras_advrobust.detection.models.heads import DenseHead
@@ -30,7 +29,19 @@ VARIANTS = {
 
 @keras.saving.register_keras_serializable("keras_advrobust")
 class RetinaNet(DetectionNetwork):
-    """`variant` is "r50" or "tiny". `DetectionNetwork` explains the other arguments."""
+    """RetinaNet: a ResNet backbone, an FPN and heads of 3×3 convolutions.
+
+    Args:
+        num_classes: The number of object classes. There is no background class.
+        variant: The model size: "r50" or "tiny".
+        normalization: "imagenet" for ImageNet's mean and standard deviation, "advprop" for [-1, 1].
+        pytorch_style: Use the padding and BatchNorm epsilon of backbones trained in PyTorch.
+        anchor_scale: The smallest anchor's side, in strides. None takes the variant's.
+        anchor_ratios: The anchors' aspect ratios, as width / height.
+        name: The Keras model's name.
+        antialias: Shrink input images with a low-pass filter, which averages noise away.
+        standardize: Normalise each image by its own mean and standard deviation.
+    """
 
     variants = VARIANTS
 
@@ -57,10 +68,7 @@ class RetinaNet(DetectionNetwork):
             antialias,
             standardize,
         )
-        shape = VARIANTS[variant]
-        self.backbone = ResNet(shape.stage_lengths, shape.backbone_width, pytorch_style)
-        self.pyramid = FPN(self.backbone.feature_channels, shape.channels)
-        self.add_heads(DenseHead, shape.channels, shape.head_depth)
-
-    def load_backbone(self, checkpoint: TimmCheckpoint) -> None:
-        load_resnet(self.backbone, checkpoint)
+        config = VARIANTS[variant]
+        self.backbone = ResNet(config.stage_lengths, config.backbone_width, pytorch_style)
+        self.pyramid = FPN(self.backbone.feature_channels, config.channels)
+        self.add_heads(DenseHead, config.channels, config.head_depth)
