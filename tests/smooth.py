@@ -1,4 +1,4 @@
-"""Takes the jumps out of a training step, for tests that compare two ways of computing it.
+"""Removes a training step's discontinuities, for tests that compare two ways of computing it.
 
 Rounding can flip an attack's sign, a ReLU's side or a pool's winner. One flip moves the gradients
 by more than those tests allow, and whether it happens depends on the processor.
@@ -20,8 +20,8 @@ from keras_advrobust.detection.models import bifpn, fpn, heads
 def smooth_step(current, gradient, step_size, images, radius):
     """The real step, shortened where the gradient is below its image's mean, whatever its scale."""
     size = tf.abs(gradient)
-    share = tf.math.divide_no_nan(size, tf.reduce_mean(size, [1, 2, 3], keepdims=True))
-    return signed_step(current, gradient, step_size * tf.minimum(share, 1), images, radius)
+    relative = tf.math.divide_no_nan(size, tf.reduce_mean(size, [1, 2, 3], keepdims=True))
+    return signed_step(current, gradient, step_size * tf.minimum(relative, 1), images, radius)
 
 
 class Altered:

@@ -22,7 +22,7 @@ from tests.detection.small_training import make_toy_batch, toy_model
 
 
 @pytest.mark.slow
-def test_batches_of_one_without_a_weight_average_and_with_a_class_id_of_0(tmp_path):
+def test_batches_of_one_without_an_ema_and_with_a_class_id_of_0(tmp_path):
     generate_shapes(str(tmp_path / "data"), train=8, others=2)
     for path in (tmp_path / "data/annotations").iterdir():
         document = json.loads(path.read_text())
@@ -30,7 +30,7 @@ def test_batches_of_one_without_a_weight_average_and_with_a_class_id_of_0(tmp_pa
         for annotation in document["annotations"]:
             annotation["category_id"] = 0
         path.write_text(json.dumps(document))
-    # At this size the coarsest level is one cell, so its BatchNorm sees a single value.
+    # At this size the coarsest level is one pixel, so its BatchNorm sees a single value.
     params = ["BATCH_SIZE=1", "IMAGE_SIZE=64", "STEPS=8", "train.average_decay=0"]
     params += ["train.evaluations=1", "DetAdvProp.attack=None"]
     flags = [f"--data={tmp_path}/data", f"--model_dir={tmp_path}/run", "--gin_file=demo.gin"]

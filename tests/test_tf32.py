@@ -27,7 +27,7 @@ def watch(network, monkeypatch):
     return seen
 
 
-def test_evaluation_and_its_gallery_do_without(tmp_path, monkeypatch):
+def test_evaluation_and_its_gallery_turn_it_off(tmp_path, monkeypatch):
     data, detector = write_boxes(tmp_path, images=3), Detector(Patches(2), {0: "a", 1: "b"}, SIZE)
     seen = watch(detector.network, monkeypatch)
     evaluate({"model": detector}, Request(data, "all", attacks=["fgsm"])).draw_gallery()
@@ -36,7 +36,7 @@ def test_evaluation_and_its_gallery_do_without(tmp_path, monkeypatch):
     assert is_on()
 
 
-def test_attacks_and_their_checks_do_without(monkeypatch):
+def test_attacks_and_their_checks_turn_it_off(monkeypatch):
     network, images = brightness_model().network, np.full((2, SIDE, SIDE, 3), 0.49)
     seen = watch(network, monkeypatch)
     PGD(network)(images, [0, 1])
@@ -45,7 +45,7 @@ def test_attacks_and_their_checks_do_without(monkeypatch):
     assert is_on()
 
 
-def test_validation_does_without_and_training_keeps_it(tmp_path, monkeypatch):
+def test_validation_turns_it_off_and_training_keeps_it(tmp_path, monkeypatch):
     task = ToyTask()
     seen = watch(task.network, monkeypatch)
     run_toy(tmp_path, steps=4, task=task)

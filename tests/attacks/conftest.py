@@ -33,19 +33,19 @@ class LinearCase:
         return model
 
     def exactly_robust(self, epsilon):
-        """Each rival class does best in one corner of the allowed box."""
+        """Each wrong class has its largest margin in one corner of the epsilon ball."""
         flat = self.images.reshape(len(self.images), -1, 1)
         low, high = np.clip(flat - epsilon / 255, 0, 1), np.clip(flat + epsilon / 255, 0, 1)
         slopes = self.kernel - self.kernel.T[self.labels, :, None]
-        leads = np.maximum(low * slopes, high * slopes).sum(1)
-        return (leads + self.bias - self.bias[self.labels, None]).max(1) <= 0
+        margins = np.maximum(low * slopes, high * slopes).sum(1)
+        return (margins + self.bias - self.bias[self.labels, None]).max(1) <= 0
 
 
 @pytest.fixture(scope="session")
 def linear():
-    def make(class_count, image_count=60):
-        random = np.random.default_rng(class_count)
-        kernel = random.normal(size=(np.prod(SHAPE), class_count))
+    def make(num_classes, image_count=60):
+        random = np.random.default_rng(num_classes)
+        kernel = random.normal(size=(np.prod(SHAPE), num_classes))
         # A third of the values are 0 or 1, so that the pixel range limits the attack.
         images = np.clip(random.uniform(-0.25, 1.25, (image_count, *SHAPE)), 0, 1)
         return LinearCase(kernel, -kernel.sum(0) / 2, images.astype(np.float32))
@@ -55,7 +55,7 @@ def linear():
 
 @pytest.fixture
 def curved():
-    """A 5-class network with no kinks, whose gradient changes much within 16 levels."""
+    """A 5-class network with no kinks, whose gradient changes much within 16/255."""
     first = keras.initializers.RandomNormal(stddev=1.5, seed=1)
     model = keras.Sequential(
         [
@@ -67,6 +67,6 @@ def curved():
         ]
     )
     images = np.random.default_rng(0).random((6, *SHAPE), np.float32)
-    # The bias keeps every image standing, so that whole trajectories can be compared.
+    # The bias keeps every image correct, so that whole trajectories can be compared.
     model.layers[-1].bias.assign([15, 0, 0, 0, 0])
     return model, images, np.zeros(len(images), int)

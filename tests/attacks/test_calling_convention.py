@@ -17,7 +17,7 @@ SHORT = {
 }
 
 
-class Meter(keras.layers.Layer):
+class CallCounter(keras.layers.Layer):
     """Counts the graphs that it is traced into and the images that pass."""
 
     def __init__(self):
@@ -34,26 +34,28 @@ class Meter(keras.layers.Layer):
         return images
 
 
-def metered(model):
-    meter = Meter()
-    return keras.Sequential([keras.Input(model.input_shape[1:]), meter, model]), meter
+def with_counter(model):
+    counter = CallCounter()
+    return keras.Sequential([keras.Input(model.input_shape[1:]), counter, model]), counter
 
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_contract(linear, name):
     case = linear(3, 23)
-    model, meter = metered(case.model(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)))
+    model, counter = with_counter(
+        case.model(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5))
+    )
     weights, images, labels = model.get_weights(), case.images.copy(), case.labels
     labels[:3] = (labels[:3] + 1) % 3
     attack = ATTACKS[name](model, batch_size=8, **SHORT.get(name, {}))
-    shares = {}
+    fractions = {}
 
-    def progress(title, share):
-        assert shares.get(title, 0) <= share <= 1
-        shares[title] = share
+    def progress(title, fraction):
+        assert fractions.get(title, 0) <= fraction <= 1
+        fractions[title] = fraction
 
     result = attack(images, labels, epsilon=6, progress=progress)
-    traces = meter.traces
+    traces = counter.traces
 
     assert 0 < result.accuracy < result.notes["accuracy_after"]["clean"] == 20 / 23
     assert abs(result.images - images).max() <= 6 / 255 + 1e-7
@@ -63,7 +65,7 @@ def test_contract(linear, name):
     np.testing.assert_allclose(result.logits, model(result.images), atol=1e-5)
     np.testing.assert_array_equal(result.robust, result.logits.argmax(1) == labels)
     assert json.loads(json.dumps(result.notes)) == result.notes
-    assert set(shares.values()) == {1}
+    assert set(fractions.values()) == {1}
 
     np.testing.assert_array_equal(attack(images, labels, epsilon=6).images, result.images)
     np.testing.assert_array_equal(attack(images, labels, epsilon=0).images, images)
@@ -72,13 +74,13 @@ def test_contract(linear, name):
     np.testing.assert_array_equal(none_correct.images, images[:3])
     assert none_correct.accuracy == 0
 
-    assert meter.traces == traces
+    assert counter.traces == traces
     np.testing.assert_array_equal(images, case.images)
     np.testing.assert_equal(model.get_weights(), weights)
 
 
 @pytest.mark.parametrize("name", ["rfgsm", "pgd", "apgd", "square"])
-def test_random_draws_do_not_depend_on_the_batch_size(linear, name):
+def test_random_values_do_not_depend_on_the_batch_size(linear, name):
     case = linear(3, 23)
     whole, in_parts = (
         ATTACKS[name](case.model(), batch_size=size, **SHORT.get(name, {}))(
@@ -91,13 +93,13 @@ def test_random_draws_do_not_depend_on_the_batch_size(linear, name):
     np.testing.assert_allclose(in_parts.images, whole.images, atol=1e-6)
 
 
-def test_only_standing_samples_cost_passes(linear):
+def test_only_samples_that_are_still_correct_cost_passes(linear):
     case = linear(2)
-    model, meter = metered(case.model())
+    model, counter = with_counter(case.model())
     result = AutoAttack(model, steps=10, queries=30)(case.images, case.labels, epsilon=6)
-    standing, fallen = result.robust.sum(), (~result.robust).sum()
+    still_correct, fooled = result.robust.sum(), (~result.robust).sum()
     # The clean pass, APGD twice, FAB and Square, with one pass after each to score its result.
-    assert meter.passed <= standing * (1 + 12 + 12 + 21 + 31) + fallen * (1 + 2 + 1)
+    assert counter.passed <= still_correct * (1 + 12 + 12 + 21 + 31) + fooled * (1 + 2 + 1)
 
 
 def test_restarts_add_to_the_first_run_and_seeds_differ(curved):
@@ -121,7 +123,7 @@ def test_one_attack_takes_several_image_sizes():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cure"),
+    ("corrupt", "hint"),
     [
         (lambda x, y: ((x * 255).astype(np.uint8), y), "/ 255"),
         (lambda x, y: (x * 255, y), "Divide 8-bit values by 255"),
@@ -135,10 +137,10 @@ def test_one_attack_takes_several_image_sizes():
         (lambda x, y: (x, np.full((len(y), 3), 1 / 3)), "argmax"),
     ],
 )
-def test_bad_input_names_the_cure(linear, spoil, cure):
+def test_bad_input_gets_a_hint(linear, corrupt, hint):
     case = linear(3)
-    with pytest.raises(UserError, match=cure):
-        FGSM(case.model())(*spoil(case.images, case.labels))
+    with pytest.raises(UserError, match=hint):
+        FGSM(case.model())(*corrupt(case.images, case.labels))
 
 
 def test_bad_settings_and_models_are_named(linear):
@@ -147,7 +149,7 @@ def test_bad_settings_and_models_are_named(linear):
     for attack, setting, value in [(PGD, "steps", 0), (PGD, "step_size", -1), (APGD, "loss", "kl")]:
         with pytest.raises(UserError, match=setting):
             attack(model, **{setting: value})
-    with pytest.raises(UserError, match="8-bit levels"):
+    with pytest.raises(UserError, match="units of 1/255"):
         FGSM(model)(case.images, case.labels, epsilon=-1)
     with pytest.warns(UserWarning, match="epsilon=8"):
         FGSM(model)(case.images, case.labels, epsilon=8 / 255)

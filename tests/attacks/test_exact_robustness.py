@@ -1,10 +1,13 @@
-"""On linear models the attacks must find exactly the images that can be made to fall."""
+"""On linear models the attacks must find exactly the images that can be misclassified."""
+
+import dataclasses
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from keras_advrobust.attacks import APGD, FAB, FGSM, PGD, AutoAttack, Square, TargetedAPGD
+from keras_advrobust.attacks import APGD, FAB, FGSM, PGD, Attack, AutoAttack, Square, TargetedAPGD
 
 EPSILON = 6
 
@@ -18,15 +21,15 @@ def assert_exact(attack, case, labels=None):
 
 
 @pytest.mark.parametrize(
-    ("class_count", "substituted"),
+    ("num_classes", "substituted"),
     [
         (2, ["apgd_t: 2 classes allow 1 of", "apgd_t: the logit margin", "fab: 2 classes allow 1"]),
         (3, ["apgd_t: 3 classes allow 2 of", "apgd_t: the logit margin", "fab: 3 classes allow 2"]),
         (10, []),
     ],
 )
-def test_autoattack(linear, class_count, substituted):
-    case = linear(class_count, 200)
+def test_autoattack(linear, num_classes, substituted):
+    case = linear(num_classes, 200)
     attack = AutoAttack(case.model(), steps=10, queries=20, batch_size=128)
     notes = assert_exact(attack, case).notes
     assert list(notes["accuracy_after"]) == ["clean", "apgd", "apgd_t", "fab", "square"]
@@ -36,7 +39,7 @@ def test_autoattack(linear, class_count, substituted):
 
 
 @pytest.mark.parametrize(
-    ("attack", "settings", "class_count"),
+    ("attack", "settings", "num_classes"),
     [
         (APGD, {"steps": 5, "loss": "dlr"}, 2),
         (TargetedAPGD, {"steps": 5}, 3),
@@ -44,8 +47,8 @@ def test_autoattack(linear, class_count, substituted):
         (Square, {"queries": 800}, 2),
     ],
 )
-def test_each_stage_alone(linear, attack, settings, class_count):
-    case = linear(class_count)
+def test_each_stage_alone(linear, attack, settings, num_classes):
+    case = linear(num_classes)
     assert_exact(attack(case.model(), **settings), case)
 
 
@@ -69,7 +72,7 @@ def test_a_saturated_output_does_not_weaken_the_attack(linear, kind, head, optio
 @pytest.mark.parametrize(
     "options", [{"activation": "softmax"}, {"activation": "sigmoid", "lone_logit": True}]
 )
-def test_probabilities_whose_logits_are_out_of_reach(linear, options):
+def test_probabilities_whose_logits_cannot_be_recovered(linear, options):
     case = linear(2)
     model = case.model(keras.layers.Lambda(lambda p: keras.ops.clip(p, 0, 1)), **options)
     assert assert_exact(FGSM(model), case).notes["model_output"] == "probabilities"
@@ -95,3 +98,23 @@ def test_every_form_of_labels(linear):
     attack, labels = FGSM(case.model()), case.labels
     for form in (labels.tolist(), np.eye(2)[labels], labels[:, None] * 1.0, labels == 1):
         assert_exact(attack, case, form)
+
+
+def test_a_new_attack_needs_only_a_name_and_perturb(linear):
+    """The example in `Attack`'s docstring."""
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class BIM(Attack):
+        name = "bim"
+        steps: int = 10
+
+        def perturb(self, batch, rng, progress):
+            images = batch.images
+            for _ in range(self.steps):
+                gradient = self.classifier.loss_gradient(images, batch.labels)
+                images = batch.project(images + batch.eps / 4 * tf.sign(gradient))
+            return images
+
+    case = linear(2)
+    notes = assert_exact(BIM(case.model(), steps=4), case).notes
+    assert notes["settings"] == {"batch_size": 64, "seed": 0, "steps": 4}

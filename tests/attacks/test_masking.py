@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_advrobust.attacks import AutoAttack, check_gradient_masking
 
 
-def behind(function, model):
+def with_preprocessing(function, model):
     shape = model.input_shape[1:]
     return keras.Sequential([keras.Input(shape), keras.layers.Lambda(function, shape), model])
 
@@ -18,24 +18,27 @@ def suspicious(model, case, **options):
     return {finding["check"]: finding["value"] for finding in findings if finding["suspicious"]}
 
 
-def test_an_honest_model_raises_no_suspicion_however_sure_it_is(linear):
+def test_an_ordinary_model_passes_however_confident_it_is(linear):
     case = linear(2)
     assert not suspicious(case.model(activation="softmax", scale=1000), case, batch_size=40)
 
 
-def test_rounding_the_input_is_found_out(linear):
+def test_rounding_the_input_is_detected(linear):
     case = linear(2)
-    model = behind(lambda images: tf.round(images * 255) / 255, case.model())
+    model = with_preprocessing(lambda images: tf.round(images * 255) / 255, case.model())
     found = suspicious(model, case)
     assert found.keys() == {"zero_gradient", "unlimited_budget", "black_box"}
     assert found["zero_gradient"] == 1
 
     result = AutoAttack(model, steps=2, queries=50)(case.images, case.labels, epsilon=6)
-    left = result.notes["accuracy_after"]
-    assert suspicious(model, case, autoattack=result)["black_box"] == left["fab"] - left["square"]
+    accuracy = result.notes["accuracy_after"]
+    assert (
+        suspicious(model, case, autoattack=result)["black_box"]
+        == accuracy["fab"] - accuracy["square"]
+    )
 
 
-def test_a_gradient_that_is_right_only_near_the_data_is_found_out(linear):
+def test_a_gradient_that_is_right_only_near_the_data_is_detected(linear):
     case = linear(2)
 
     def mislead(images):
@@ -44,7 +47,7 @@ def test_a_gradient_that_is_right_only_near_the_data_is_found_out(linear):
         return tf.where(near, images, tf.stop_gradient(2 * images) - images)
 
     assert {"single_step", "smaller_budget"} <= suspicious(
-        behind(mislead, case.model()), case
+        with_preprocessing(mislead, case.model()), case
     ).keys()
 
 
@@ -56,6 +59,6 @@ def test_a_gradient_that_is_right_only_near_the_data_is_found_out(linear):
         ("hidden_logits", lambda logits: (tf.nn.softmax(logits) + tf.nn.softmax(2 * logits)) / 2),
     ],
 )
-def test_a_misleading_output_is_found_out(linear, check, function):
+def test_a_misleading_output_is_detected(linear, check, function):
     case = linear(2)
     assert check in suspicious(case.model(keras.layers.Lambda(function)), case, sample_size=4)

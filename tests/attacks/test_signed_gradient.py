@@ -41,10 +41,12 @@ def test_no_gradient_flows_out_of_the_result():
 
 
 @pytest.mark.parametrize("momentum", [0.0, 1.0])
-@pytest.mark.parametrize("spoil", [tf.stop_gradient, lambda x: 0 * x, lambda x: tf.sqrt(-x)])
-def test_a_missing_zero_or_nan_gradient_leaves_the_image_alone(spoil, momentum):
+@pytest.mark.parametrize(
+    "break_gradient", [tf.stop_gradient, lambda x: 0 * x, lambda x: tf.sqrt(-x)]
+)
+def test_a_missing_zero_or_nan_gradient_leaves_the_image_alone(break_gradient, momentum):
     result = run_pgd(
-        lambda candidates: total(spoil(candidates)),
+        lambda candidates: total(break_gradient(candidates)),
         IMAGES,
         IMAGES,
         radius=0.1,

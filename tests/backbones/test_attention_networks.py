@@ -31,7 +31,7 @@ each_small_network = pytest.mark.parametrize(
 
 
 def seeded_weights(architecture):
-    return timm_references.draw_weights(json.loads(REFERENCES[f"{architecture}.shapes"].item()))
+    return timm_references.random_weights(json.loads(REFERENCES[f"{architecture}.shapes"].item()))
 
 
 def write_checkpoint(folder, architecture, weights, mean=timm_references.MEAN):
@@ -81,7 +81,7 @@ def test_sizes_are_the_published_ones(network_class, parameters, kernels, kernel
 def test_logits_and_input_gradients_match_timm(case, checkpoint):
     architecture, size, training = timm_references.CASES[case]
     network = NETWORKS[architecture].from_timm(checkpoint(architecture), 3, size)
-    logits, gradients = logits_and_gradients(network, timm_references.draw_images(size), training)
+    logits, gradients = logits_and_gradients(network, timm_references.random_images(size), training)
     np.testing.assert_allclose(logits, REFERENCES[f"{case}.logits"], rtol=0, atol=1e-4)
     expected = REFERENCES[f"{case}.gradient"]
     # Input gradients are far below 1, so the tolerance is relative to the largest.
@@ -128,7 +128,7 @@ def test_weights_of_another_network_are_refused(checkpoint, tmp_path):
         (lambda: Visformer(2, 32, width=12), "multiple of 8"),
     ],
 )
-def test_impossible_sizes_name_the_cure(build, message):
+def test_impossible_sizes_get_a_hint(build, message):
     with pytest.raises(UserError, match=message):
         build()
 
@@ -142,7 +142,7 @@ def test_images_of_another_size_are_refused(build):
 @each_small_network
 def test_a_saved_network_comes_back_the_same(build, tmp_path):
     network = build()
-    images = timm_references.draw_images(network.image_size)
+    images = timm_references.random_images(network.image_size)
     network(images, training=True)  # moves the statistics
     network.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
@@ -157,14 +157,14 @@ def test_inference_is_plain_tensorflow_for_any_batch_size(build):
     graph = traced.graph.as_graph_def()
     assert not graph.library.function
     assert not {node.op for node in graph.node} & {"PyFunc", "EagerPyFunc", "IdentityN"}
-    images = timm_references.draw_images(network.image_size)
+    images = timm_references.random_images(network.image_size)
     np.testing.assert_allclose(traced(images[:1]), traced(images)[:1], atol=1e-5)
 
 
 @pytest.mark.parametrize("variant", ["fast_gradients", "one_group_at_a_time"])
 def test_other_implementations_give_the_same_gradients(variant, monkeypatch):
     network = Visformer(3, 32, width=16, depths=(1, 0, 1), heads=2, stem_width=4)
-    images = timm_references.draw_images(network.image_size)
+    images = timm_references.random_images(network.image_size)
     expected = logits_and_gradients(network, images)
     if variant == "one_group_at_a_time":
         monkeypatch.setattr(layers, "_grouped_conv_has_gradient", lambda dtype: False)

@@ -23,7 +23,7 @@ CASES = {
 }
 
 
-def draw_weights(shapes):
+def random_weights(shapes):
     """Weights under timm's names, scaled so that every layer matters and none saturates."""
     random = np.random.RandomState(0)  # NumPy never changes this generator's stream
     weights = {}
@@ -38,7 +38,7 @@ def draw_weights(shapes):
     return weights
 
 
-def draw_images(size):
+def random_images(size):
     return np.random.RandomState(1).uniform(0, 1, (2, *size, 3)).astype("float32")
 
 
@@ -56,10 +56,10 @@ def main():
     for case, (architecture, size, training) in CASES.items():
         model = timm.create_model(architecture, num_classes=CLASSES).train(training)
         shapes = {name: list(x.shape) for name, x in model.state_dict().items() if x.ndim}
-        model.load_state_dict({name: torch.tensor(x) for name, x in draw_weights(shapes).items()})
+        model.load_state_dict({name: torch.tensor(x) for name, x in random_weights(shapes).items()})
         if size != (224, 224):
             model.set_input_size(size)
-        images = torch.tensor(draw_images(size), requires_grad=True)
+        images = torch.tensor(random_images(size), requires_grad=True)
         logits = model(((images - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2))
         (logits[0] * torch.tensor(LOGIT_WEIGHTS)).sum().backward()
         references[f"{architecture}.shapes"] = np.bytes_(json.dumps(shapes))

@@ -1,4 +1,4 @@
-"""A linear classifier, and its losses, attacks and gradients in NumPy with no automatic help."""
+"""A linear classifier, and its losses, attacks and gradients in NumPy without autodiff."""
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ from keras_advrobust.classification import (
 from keras_advrobust.layers import rng
 
 SHAPE, CLASSES, SIZE = (2, 2, 3), 3, 8
-RADIUS, STEP, STEPS = 8 / 255, 2 / 255, 6
+EPS, STEP, STEPS = 8 / 255, 2 / 255, 6
 
 _random = np.random.default_rng(23)
 KERNEL, HELPER_KERNEL = _random.normal(0, 3, (2, 12, CLASSES))
@@ -68,21 +68,21 @@ METHODS = {
 }
 
 
-def drawn(draw, width=12, stream=0, step=0):
-    seeds = rng.fold_in(rng.sample_seeds(0, step, tf.range(SIZE)), stream)
-    return np.float64([draw([width], seed) for seed in seeds])
+def random_values(sampler, width=12, fold=0, step=0):
+    seeds = rng.fold_in(rng.sample_seeds(0, step, tf.range(SIZE)), fold)
+    return np.float64([sampler([width], seed) for seed in seeds])
 
 
-def uniform_start(radius=RADIUS, step=0):
-    return project(X + radius * (2 * drawn(tf.random.stateless_uniform, step=step) - 1), radius)
+def uniform_start(eps=EPS, step=0):
+    return project(X + eps * (2 * random_values(tf.random.stateless_uniform, step=step) - 1), eps)
 
 
 def normal_start():
-    return X + 0.001 * drawn(tf.random.stateless_normal)
+    return X + 0.001 * random_values(tf.random.stateless_normal)
 
 
-def project(x, radius=RADIUS):
-    return np.clip(np.clip(x, X - radius, X + radius), 0, 1)
+def project(x, eps=EPS):
+    return np.clip(np.clip(x, X - eps, X + eps), 0, 1)
 
 
 def p(x, kernel=KERNEL, bias=BIAS):
@@ -102,19 +102,19 @@ def se(a, b):
     return ((a - b) ** 2).sum(1)
 
 
-def slope(function, at):
+def numeric_gradient(function, at):
     """Central differences. `function` gives one number, or one for each row of `at`."""
     result = np.zeros_like(at)
     by_row = np.ndim(function(at)) == 1
     for index in np.ndindex(at.shape[by_row:]):
-        nudge = np.zeros_like(at)
-        nudge[..., *index] = 1e-6
-        result[..., *index] = (function(at + nudge) - function(at - nudge)) / 2e-6
+        offset = np.zeros_like(at)
+        offset[..., *index] = 1e-6
+        result[..., *index] = (function(at + offset) - function(at - offset)) / 2e-6
     return result
 
 
-def pgd(loss, x, steps=STEPS, step=STEP, radius=RADIUS):
-    """Raises `loss` of the probabilities."""
+def pgd(loss, x, steps=STEPS, step=STEP, eps=EPS):
+    """Maximises `loss` of the probabilities."""
     for _ in range(steps):
-        x = project(x + step * np.sign(slope(lambda x: loss(p(x)), x)), radius)
+        x = project(x + step * np.sign(numeric_gradient(lambda x: loss(p(x)), x)), eps)
     return x

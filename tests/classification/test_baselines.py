@@ -23,7 +23,7 @@ def cross_entropy_gradients(network, images, labels):
     return [np.reshape(images, (len(labels), -1)).T @ error, error.sum(0)]
 
 
-def test_clean_training_descends_the_cross_entropy():
+def test_clean_training_minimises_the_cross_entropy():
     method = CleanTraining(linear_network())
     batch = batch_for(method.network)
     compiled_step(method)(batch)
@@ -31,24 +31,24 @@ def test_clean_training_descends_the_cross_entropy():
     assert relative_error(method.optimizer.gradients, expected) < 1e-5
 
 
-def test_fast_training_uses_one_step_from_a_uniform_start_within_a_rising_budget():
+def test_fast_training_uses_one_step_from_a_uniform_start_within_a_rising_epsilon():
     method = FastAdversarialTraining(linear_network(), epsilon=8, epsilon_ramp_steps=4)
     step, (images, labels) = compiled_step(method), batch_for(method.network)
     harmful = np.where(labels.numpy()[:, None, None, None] == 0, -SLOPES, SLOPES)
-    for budget in 2, 4, 6, 8, 8:
+    for epsilon in 2, 4, 6, 8, 8:
         attacked = method.attack(samples_of(method, images, labels))
-        shares = (attacked - images).numpy() * harmful * 255 / budget
+        relative = (attacked - images).numpy() * harmful * 255 / epsilon
         # Uniform in [-1, 1], moved by 1.25 and capped at 1.
-        assert shares.min() == pytest.approx(0.25, abs=0.02)
-        assert shares.max() == pytest.approx(1, abs=1e-4)
-        assert np.mean(shares > 0.999) == pytest.approx(0.625, abs=0.06)
+        assert relative.min() == pytest.approx(0.25, abs=0.02)
+        assert relative.max() == pytest.approx(1, abs=1e-4)
+        assert np.mean(relative > 0.999) == pytest.approx(0.625, abs=0.06)
         step((images, labels))
         expected = cross_entropy_gradients(method.network, attacked, labels)
         assert relative_error(method.optimizer.gradients, expected) < 1e-5
     assert step.experimental_get_tracing_count() == 1
 
 
-def test_draws_depend_on_the_seed_and_the_step_alone():
+def test_random_starts_depend_on_the_seed_and_the_step_alone():
     def attack(seed, step):
         method = FastAdversarialTraining(linear_network(), seed=seed)
         method.compile(optimizer="sgd")
@@ -60,7 +60,7 @@ def test_draws_depend_on_the_seed_and_the_step_alone():
     assert len({attack(0, 1), attack(1, 0), attack(0, 0)}) == 3
 
 
-def test_metrics_run_until_they_are_reset_and_show_a_constant_answer():
+def test_metrics_run_until_they_are_reset_and_show_a_constant_prediction():
     method = CleanTraining(linear_network())
     step = compiled_step(method)
     class_0, class_1 = (np.stack([0.5 + sign * 0.5 * SLOPES] * 2) for sign in (1, -1))
@@ -83,7 +83,7 @@ def test_fit_validates_on_clean_images():
     assert history["loss"][0] > history["val_loss"][0]
 
 
-def test_wrong_input_names_the_cure():
+def test_wrong_input_gets_a_hint():
     method = CleanTraining(linear_network())
     images, labels = batch_for(method.network)
     step = compiled_step(method)

@@ -42,7 +42,7 @@ class WatchedCAP(CAP):
         return attacked
 
     def repeat_slowly(self, network, batch, **settings):
-        """The slow step with the random draws of the last step taken."""
+        """The slow step with the seeds of the last step taken."""
         shards = self.distribute_strategy.experimental_local_results(self.attacked.value)
         step = int(self.optimizer.iterations.numpy()) - 1
         seeds = rng.sample_seeds(0, step, tf.range(4))
@@ -186,10 +186,10 @@ def test_fit_lowers_the_loss():
     assert history["loss"][-1] < history["loss"][0] / 2
 
 
-def test_wrong_settings_name_the_cure():
+def test_wrong_settings_get_a_hint():
     with pytest.raises(UserError, match="one of kl, se, ce"):
         CAP(small_deit(), inner_distance="l2")
-    with pytest.raises(UserError, match="outer_distance is 'ce'"):
+    with pytest.raises(UserError, match="`outer_distance` is 'ce'"):
         CAP(small_deit(), outer_distance="ce")
     with pytest.raises(UserError, match="use_noise=False"):
         CAP(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]))

@@ -73,8 +73,8 @@ def test_xla_takes_the_same_step_whole_and_on_replicas(name, two_replicas):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @each_method
-def test_16_bits_give_nearly_the_gradient_of_float32(name, dtype):
-    """From the label, since rounding decides which way a KL attack sets out."""
+def test_mixed_precision_gives_nearly_the_gradient_of_float32(name, dtype):
+    """The attack is on the cross-entropy, since rounding decides a KL attack's first direction."""
     settings = {"inner_distance": "ce"} if issubclass(linear.METHODS[name], linear.TRADES) else {}
     gradients = []
     for each in "float32", dtype:
@@ -92,12 +92,12 @@ def test_16_bits_give_nearly_the_gradient_of_float32(name, dtype):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("distance", ["kl", "se"])
-def test_an_attack_gets_going_when_16_bits_round_its_start_away(distance, dtype):
+def test_an_attack_moves_when_mixed_precision_rounds_its_start_away(distance, dtype):
     method = linear.build("TRADES", linear.network(linear.KERNEL / 50), inner_distance=distance)
     with precision(method.network, dtype):
         method.compile()
         attacked = method.attack(method.unpack(linear.batch())).numpy().reshape(linear.X.shape)
-    assert np.abs(attacked - linear.X).max(1) == pytest.approx([linear.RADIUS] * 8, rel=1e-3)
+    assert np.abs(attacked - linear.X).max(1) == pytest.approx([linear.EPS] * 8, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["AWP", "MMA"])

@@ -17,7 +17,7 @@ def network():
 
 
 @pytest.mark.parametrize("method", [TRADES, FastAdversarialTraining])
-def test_a_budget_on_the_wrong_scale_is_questioned(method, network):
+def test_an_epsilon_on_the_wrong_scale_gets_a_warning(method, network):
     with pytest.warns(UserWarning, match="Did you mean epsilon=8"):
         method(network, epsilon=8 / 255)
 

@@ -13,19 +13,19 @@ from keras_advrobust.errors import UserError
 from tests.classification import linear
 from tests.classification.linear import (
     BIAS,
+    EPS,
     INDICES,
     KERNEL,
     LABELS,
-    RADIUS,
     STEPS,
     X,
     Y,
     ce,
     kl,
+    numeric_gradient,
     p,
     pgd,
     se,
-    slope,
 )
 from tests.classification.small_training import GradientRecorder, flat, relative_error
 
@@ -51,7 +51,7 @@ def at():
 
 def avmixup():
     vertex = np.clip(X + 2 * (pgd(functools.partial(ce, Y), linear.uniform_start()) - X), 0, 1)
-    u = linear.drawn(tf.random.stateless_uniform, 1, stream=1)
+    u = linear.random_values(tf.random.stateless_uniform, 1, fold=1)
     return lambda w: ce(u * Y + (1 - u) / 3, p(u * X + (1 - u) * vertex, w)), KERNEL
 
 
@@ -76,9 +76,9 @@ def score():
 
 def hat():
     attacked = kl_attack()
-    answers = np.eye(3)[p(attacked, linear.HELPER_KERNEL, linear.HELPER_BIAS).argmax(1)]
+    helper_labels = np.eye(3)[p(attacked, linear.HELPER_KERNEL, linear.HELPER_BIAS).argmax(1)]
     losses = trades_losses(attacked, 2.5)
-    return lambda w: losses(w) + 0.5 * ce(answers, p(2 * attacked - X, w)), KERNEL
+    return lambda w: losses(w) + 0.5 * ce(helper_labels, p(2 * attacked - X, w)), KERNEL
 
 
 def friendly_attack(tau):
@@ -95,7 +95,7 @@ def fat():
 
 
 def noisy(losses, gamma):
-    gradient = slope(lambda w: losses(w).mean(), KERNEL)
+    gradient = numeric_gradient(lambda w: losses(w).mean(), KERNEL)
     return KERNEL + gamma * np.linalg.norm(KERNEL) * gradient / np.linalg.norm(gradient)
 
 
@@ -109,19 +109,19 @@ def cap():
     kernel = noisy(lambda w: ce(Y, p(X, w)) - 3 * kl(p(X, w), p(filtered, w)), 1e-4)
     attacked, soft = linear.normal_start(), 0.03 * p(filtered, kernel) + 0.97 * Y
     for _ in range(STEPS):
-        direction = slope(lambda x: kl(p(X, kernel), p(x, kernel)), attacked)
+        direction = numeric_gradient(lambda x: kl(p(X, kernel), p(x, kernel)), attacked)
         attacked = linear.project(attacked + linear.STEP * np.sign(direction))
     return lambda w: se(soft, p(X, w)) + 3 * se(p(X, w), p(attacked, w)), kernel
 
 
-def boundary(budgets, step=0):
+def boundary(sample_eps, step=0):
     """Points and margins. The true class's probability is 1/2 where the soft margin is 0."""
-    radius = budgets[:, None]
-    start = linear.uniform_start(radius, step)
-    direction = (pgd(functools.partial(ce, Y), start, step=radius / 4, radius=radius) - X) / radius
+    eps = sample_eps[:, None]
+    start = linear.uniform_start(eps, step)
+    direction = (pgd(functools.partial(ce, Y), start, step=eps / 4, eps=eps) - X) / eps
     margins = np.zeros(len(X))
     for row in np.flatnonzero(p(X).argmax(1) == LABELS):
-        guess, low, high = budgets[row], 0, 1.05 * MAX_MARGIN
+        guess, low, high = sample_eps[row], 0, 1.05 * MAX_MARGIN
         for _ in range(10):
             is_past = p(np.clip(X + guess * direction, 0, 1))[row, LABELS[row]] < 0.5
             low, high = (low, guess) if is_past else (guess, high)
@@ -147,7 +147,7 @@ DEFINITIONS = dict(
 @functools.cache
 def expected(name):
     losses, kernel = DEFINITIONS[name]()
-    return losses(kernel).mean(), slope(lambda w: losses(w).mean(), kernel)
+    return losses(kernel).mean(), numeric_gradient(lambda w: losses(w).mean(), kernel)
 
 
 def compiled(name, rate=0.0, **settings):
@@ -175,14 +175,14 @@ def test_fat_stops_tau_steps_after_a_mistake_and_tau_rises():
     method, attacks = compiled("FAT", tau=2, tau_ramp_steps=4), []
     for step, tau in (0, 0), (1, 1), (3, 2), (9, 2):
         method.optimizer.iterations.assign(0)
-        samples = method.unpack(linear.batch())  # with the draws of step 0
+        samples = method.unpack(linear.batch())  # with the seeds of step 0
         method.optimizer.iterations.assign(step)
         attacks.append(method.attack(samples).numpy().reshape(X.shape))
         np.testing.assert_allclose(attacks[-1], friendly_attack(tau), atol=1e-6)
     assert len({attack.tobytes() for attack in attacks}) == 3
 
 
-def test_mma_keeps_each_margin_as_that_image_s_next_budget():
+def test_mma_keeps_each_margin_as_that_image_s_next_epsilon():
     method = compiled("MMA")
     margins = np.zeros(len(X))
     for step in range(2):
@@ -200,7 +200,7 @@ def test_mma_finds_the_exact_margin_of_two_classes():
     exact = np.abs(logits[:, 0] - logits[:, 1]) / np.abs(kernel[:, 0] - kernel[:, 1]).sum()
     method = compiled("MMA", model=linear.network(kernel, bias), attack_steps=8, epsilon=8)
     method.train_step((linear.batch()[0], {"labels": logits.argmax(1), "indices": np.arange(8)}))
-    limited = np.minimum(exact, 1.05 * 4 * RADIUS)
+    limited = np.minimum(exact, 1.05 * 4 * EPS)
     np.testing.assert_allclose(method.margins.numpy()[1:8], limited[1:], atol=2e-4)
 
 
@@ -211,7 +211,7 @@ def test_soft_labels_are_taken_as_they_are():
     assert float(method.train_step((linear.batch()[0], soft))["loss"]) == pytest.approx(loss, 1e-4)
 
 
-def test_wrong_use_names_the_cure():
+def test_wrong_use_gets_a_hint():
     images, labels = linear.batch()
     with pytest.raises(UserError, match='"indices": np'):
         compiled("MMA").train_step((images, LABELS))
@@ -219,7 +219,7 @@ def test_wrong_use_names_the_cure():
         compiled("MMA").train_step((images, labels | {"indices": INDICES + 1}))
     with pytest.raises(UserError, match="no sample or class weights"):
         compiled("AT").train_step((images, LABELS, np.ones(8)))
-    with pytest.raises(UserError, match="ATTACK_STEPS must be"):
+    with pytest.raises(UserError, match="`attack_steps` must be"):
         linear.build("AT", attack_steps=0)
     network = linear.network()
     with pytest.raises(UserError, match="Give it a copy"):

@@ -8,8 +8,8 @@ from keras_advrobust.classification.metrics import classification_metrics
 from keras_advrobust.errors import UserError
 
 
-def score(labels, answers, names="ab", **groups):
-    return classification_metrics(labels, np.eye(len(names))[answers], names, **groups)
+def score(labels, predictions, names="ab", **groups):
+    return classification_metrics(labels, np.eye(len(names))[predictions], names, **groups)
 
 
 def wilson(hits, count):
@@ -28,7 +28,7 @@ def test_scores_worked_out_on_paper():
     )
 
 
-def test_a_constant_answer_scores_the_majority_rate_and_chance():
+def test_a_constant_prediction_scores_the_majority_rate_and_chance():
     metrics = score([0] * 7 + [1, 1, 2], [0] * 10, "abc")
     assert metrics["accuracy"] == metrics["majority_class_rate"] == 0.7
     assert (metrics["balanced_accuracy"], metrics["AUC"]) == pytest.approx((1 / 3, 0.5))

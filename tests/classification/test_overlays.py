@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 import keras_advrobust
-from keras_advrobust.classification import ClassificationTask, DeiT
+from keras_advrobust.classification import ClassificationTask, Curriculum, DeiT
 from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import config, main
 from keras_advrobust.errors import UserError
@@ -36,6 +36,11 @@ def test_an_overlay_makes_its_method_the_last_stage_with_the_config_s_attack(nam
     method = stages[-1].make_model(100)
     if name not in ("plain", "fast_at"):
         assert (method.epsilon, method.attack_steps, method.step_size) == (4, 5, 3)
+
+
+def test_a_wrong_step_size_is_reported_under_the_name_that_has_a_macro():
+    with pytest.raises(UserError, match="`attack_step_size` must be"):
+        Curriculum(attack_step_size=0)
 
 
 def test_hat_without_a_clean_stage_asks_for_a_helper():

@@ -129,10 +129,10 @@ def test_a_model_with_dropout_takes_a_step_on_two_replicas(two_replicas):
         np.testing.assert_array_equal(*weight.value.values)
 
 
-def test_what_cannot_work_names_the_cure():
+def test_what_cannot_work_gets_a_hint():
     with pytest.raises(UserError, match="Call it once"):
         CAP(Subclassed())
-    with pytest.raises(UserError, match=r"kernels=\[\.\.\.\], or set use_noise=False"):
+    with pytest.raises(UserError, match=r"kernels=\[\.\.\.\]`, or set `use_noise=False"):
         CAP(linear.network())
     with pytest.raises(UserError, match="no activation or a softmax"):
         CAP(linear.network(activation="sigmoid"), use_noise=False)

@@ -19,23 +19,22 @@ def giou(a, b):
 def quality_losses(outputs, targets):
     """Per-image quality focal loss and weighted GIoU loss."""
 
-    def corners(codes):
-        return codes[..., :2] - tf.exp(codes[..., 2:]) / 2, codes[..., :2] + tf.exp(
-            codes[..., 2:]
-        ) / 2
+    def corners(deltas):
+        centre, size = deltas[..., :2], tf.exp(deltas[..., 2:])
+        return centre - size / 2, centre + size / 2
 
     def area(low, high):
         return tf.reduce_prod(tf.nn.relu(high - low), -1)
 
     (low, high), (true_low, true_high) = corners(outputs["box_codes"]), corners(targets["boxes"])
-    shared = area(tf.maximum(low, true_low), tf.minimum(high, true_high))
+    intersection = area(tf.maximum(low, true_low), tf.minimum(high, true_high))
     hull = area(tf.minimum(low, true_low), tf.maximum(high, true_high))
-    union = area(low, high) + area(true_low, true_high) - shared
+    union = area(low, high) + area(true_low, true_high) - intersection
     logits = outputs["class_logits"]
     onehot = tf.one_hot(targets["classes"], logits.shape[-1])
-    soft = onehot * tf.stop_gradient(shared / union)[..., None]
+    soft = onehot * tf.stop_gradient(intersection / union)[..., None]
     focal = (tf.sigmoid(logits) - soft) ** 2 * tf.nn.sigmoid_cross_entropy_with_logits(soft, logits)
-    box = tf.reduce_sum(onehot, -1) * (1 - shared / union + (hull - union) / hull)
+    box = tf.reduce_sum(onehot, -1) * (1 - intersection / union + (hull - union) / hull)
     return tf.reduce_sum(focal, [1, 2]) / 2, 2 * tf.reduce_sum(box, 1)
 
 

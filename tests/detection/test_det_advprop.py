@@ -54,20 +54,20 @@ def test_train_step_equals_a_plain_algorithm_1():
     pairs = zip(model.trainable_weights, model.optimizer.momentums, strict=True)
     actual = {id(weight): -momentum.numpy() for weight, momentum in pairs}
 
-    candidates, scores, slopes = [], [], []
+    candidates, scores, input_gradients = [], [], []
     for which in range(2):
         with tf.GradientTape() as tape:
             tape.watch(images)
             loss = tf.reduce_sum(plain.losses(attacked(images, training=True), targets)[which])
-        slopes.append(tape.gradient(loss, images).numpy())
-        candidates.append(np.clip(images + 2 / 255 * np.sign(slopes[-1]), 0, 1))
+        input_gradients.append(tape.gradient(loss, images).numpy())
+        candidates.append(np.clip(images + 2 / 255 * np.sign(input_gradients[-1]), 0, 1))
         scores.append(sum(plain.losses(attacked(candidates[-1], training=True), targets)))
     winners = np.argmax(scores, 0)
     assert set(winners[[0, 1, 3]]) == {0, 1}
     assert logs["box_attack_wins"] == winners.mean()
     for row, winner in enumerate(winners):
-        slope = np.abs(slopes[winner][row])
-        decided = slope > 1e-4 * slope.max()  # below that, rounding picks the sign
+        magnitude = np.abs(input_gradients[winner][row])
+        decided = magnitude > 1e-4 * magnitude.max()  # below that, rounding picks the sign
         assert decided.mean() > 0.99
         np.testing.assert_allclose(
             recorded[row].numpy()[decided], candidates[winner][row][decided], atol=1e-6
@@ -153,7 +153,7 @@ def test_each_gradient_is_clipped_and_then_all_together(toy_batch):
         np.testing.assert_allclose(old - weight.numpy(), gradient, atol=1e-6)
 
 
-def test_fit_lowers_the_loss_and_leaves_the_average_in_the_model(toy_batch):
+def test_fit_lowers_the_loss_and_leaves_the_ema_in_the_model(toy_batch):
     model, data = toy_model(), tf.data.Dataset.from_tensors(toy_batch)
     average = WeightAverage(model.weights)
     history = model.fit(

@@ -11,7 +11,7 @@ from keras_advrobust.detection.anchors import (
     anchor_boxes,
     decode_boxes,
     encode_boxes,
-    overlaps_of_codes,
+    iou_and_giou,
 )
 from keras_advrobust.detection.canvas import place_on_canvas
 from keras_advrobust.detection.inference import best_candidates, suppress_overlaps
@@ -79,10 +79,10 @@ def test_a_box_inside_many_anchors_claims_the_nearest():
 
 
 @given(seeds)
-def test_overlaps_of_codes_are_those_of_the_boxes(seed):
+def test_the_iou_and_giou_of_deltas_are_those_of_the_boxes(seed):
     random = np.random.default_rng(seed)
     first, second = (random_boxes(random, len(ANCHORS)) for _ in range(2))
-    result = overlaps_of_codes(encode_boxes(first, ANCHORS), encode_boxes(second, ANCHORS))
+    result = iou_and_giou(encode_boxes(first, ANCHORS), encode_boxes(second, ANCHORS))
     expected = [(iou(a, b), giou(a, b)) for a, b in zip(first, second, strict=True)]
     np.testing.assert_allclose(np.transpose(result), expected, atol=1e-4)
 
@@ -122,11 +122,11 @@ def test_canvas_keeps_the_shape_and_pads_bottom_and_right(shape, filled):
 @pytest.mark.parametrize("classes", [1, 5, 40])  # 40 gives more pairs than there are candidates
 def test_soft_nms_equals_a_plain_per_class_loop(classes):
     logits = np.random.normal(-4, 2, (1, len(ANCHORS), classes)).astype("float32")
-    codes = np.random.normal(0, 0.3, (1, len(ANCHORS), 4)).astype("float32")
-    outputs = {"class_logits": tf.constant(logits), "box_codes": tf.constant(codes)}
+    deltas = np.random.normal(0, 0.3, (1, len(ANCHORS), 4)).astype("float32")
+    outputs = {"class_logits": tf.constant(logits), "box_codes": tf.constant(deltas)}
     found = suppress_overlaps(best_candidates(outputs, ANCHORS), ANCHORS, classes, 30)
 
-    boxes, scores = decode_boxes(codes[0], ANCHORS).numpy(), 1 / (1 + np.exp(-logits[0]))
+    boxes, scores = decode_boxes(deltas[0], ANCHORS).numpy(), 1 / (1 + np.exp(-logits[0]))
     for rank in range(30):
         anchor, index = np.unravel_index(scores.argmax(), scores.shape)
         assert found["classes"][0, rank] == index

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.attacks.signed_gradient import watching_gradients
+from keras_advrobust.attacks.signed_gradient import track_lost_gradients
 from keras_advrobust.backbones.normalization import NORMALIZATIONS, standardize
 from keras_advrobust.detection import (
     DetAdvProp,
@@ -75,11 +75,11 @@ def test_standardisation_leaves_the_padding_out(name, gain):
     np.testing.assert_allclose(standardize(tf.constant(canvases), scaling), expected, atol=2e-3)
 
 
-def test_the_attack_leaves_ignored_padding_alone_and_does_not_call_it_lost():
+def test_the_attack_leaves_ignored_padding_alone_and_does_not_count_it_as_lost():
     network = EfficientDet(3, "tiny", standardize=True)
     images, targets = make_batch(network.anchors(SIZE))
     images = tf.concat([images[:, :100], tf.ones_like(images[:, 100:]) * network.padding_color], 1)
-    with watching_gradients() as counts:
+    with track_lost_gradients() as counts:
         attack = MaxMaxAttack(losses=["total"], branch="main")
         change = attack(network, DetectionLoss(), images, targets, SEEDS).images - images
     assert not np.any(change[:, 100:])
@@ -104,7 +104,7 @@ def test_a_start_near_the_identity_passes_features_on(make):
 
 
 @pytest.mark.slow
-def test_head_training_spares_the_backbone_and_hands_its_statistics_on(two_replicas):
+def test_head_training_freezes_the_backbone_and_copies_its_batch_norm(two_replicas):
     with two_replicas.scope():
         network = EfficientDet(3, "tiny")
         for norm in split_norms(network.backbone):

@@ -80,15 +80,15 @@ def test_only_the_stem_stays_in_float32_under_mixed_precision():
     assert {output.dtype for output in graph.outputs} == {tf.float32}
 
 
-@pytest.mark.parametrize("manner", ["vanilla", "tg", "ntg"])
-def test_configs_match_their_names(manner):
-    config.parse([f"retinanet_r50_{manner}.gin"], [])
+@pytest.mark.parametrize("mode", ["vanilla", "tg", "ntg"])
+def test_configs_match_their_names(mode):
+    config.parse([f"retinanet_r50_{mode}.gin"], [])
     bindings = config.gin.get_bindings
     with keras.StatelessScope(initialize_variables=False):
         network = bindings("DetectionTask")["make_network"](1)
     assert (type(network), network.variant) == (RetinaNet, "r50")
     attack = bindings("DetAdvProp")["attack"]
-    assert (attack and attack.targeted) == {"vanilla": None, "tg": True, "ntg": False}[manner]
+    assert (attack and attack.targeted) == {"vanilla": None, "tg": True, "ntg": False}[mode]
 
 
 @pytest.mark.slow
@@ -109,7 +109,7 @@ def test_it_trains_exports_and_is_fine_tuned_with_autoaugment_on_one_class(tmp_p
     old, new = (keras.saving.load_model(run / "model.keras") for run in (first, second))
     kernels = old.class_head.projection.kernel, new.class_head.projection.kernel
     np.testing.assert_allclose(kernels[0][..., 2::3], kernels[1], atol=1e-6)
-    with pytest.raises(UserError, match="NETWORK = @RetinaNet"):
+    with pytest.raises(UserError, match="`make_network` to be RetinaNet"):
         DetectionTask(data, 64, init_from=first)
 
     assert main(["export", f"--model_dir={second}", f"--output={tmp_path / 'export'}"]) == 0

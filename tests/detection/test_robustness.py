@@ -44,7 +44,7 @@ class CellDetector(keras.Model):
 
 
 def accuracies(**options):
-    """Of the cells, clean and under PGD-10, through the main BatchNorm branch."""
+    """Per-anchor accuracy, clean and under PGD-10, through the main BatchNorm branch."""
     keras.utils.set_random_seed(0)
     network = CellDetector()
     model = DetAdvProp(network, **options)
@@ -53,24 +53,26 @@ def accuracies(**options):
     model.fit(batches.repeat(), steps_per_epoch=300, shuffle=False, verbose=0)
 
     clean, targets = tf.nest.map_structure(tf.constant, scenes(100, seed=2))
-    attacked, radius = clean, EPSILON / 255
+    attacked, eps = clean, EPSILON / 255
     for _ in range(10):
         with tf.GradientTape() as tape:
             tape.watch(attacked)
             loss, _ = DetectionLoss()(network(attacked), targets)
-        attacked += radius / 4 * tf.sign(tape.gradient(loss, attacked))
-        attacked = tf.clip_by_value(attacked, clean - radius, clean + radius)
-    answers = (network(images)["class_logits"][..., 0].numpy() > 0 for images in (clean, attacked))
-    return [np.mean(answer == (targets["classes"].numpy() == 0)) for answer in answers]
+        attacked += eps / 4 * tf.sign(tape.gradient(loss, attacked))
+        attacked = tf.clip_by_value(attacked, clean - eps, clean + eps)
+    predictions = (
+        network(images)["class_logits"][..., 0].numpy() > 0 for images in (clean, attacked)
+    )
+    return [np.mean(found == (targets["classes"].numpy() == 0)) for found in predictions]
 
 
 vanilla = functools.cache(functools.partial(accuracies, attack=None))
 
 
-@pytest.mark.parametrize(("losses", "share"), [(("class", "box"), 1), (("total",), 0.5)])
-def test_det_advprop_resists_an_attack_better_than_vanilla_training(losses, share):
+@pytest.mark.parametrize(("losses", "fraction"), [(("class", "box"), 1), (("total",), 0.5)])
+def test_det_advprop_resists_an_attack_better_than_vanilla_training(losses, fraction):
     vanilla_clean, vanilla_attacked = vanilla()
     attack = MaxMaxAttack(EPSILON, losses=losses)
-    clean, attacked = accuracies(attack=attack, adversarial_share=share)
+    clean, attacked = accuracies(attack=attack, adversarial_share=fraction)
     assert min(clean, vanilla_clean) > 0.9
     assert attacked > vanilla_attacked + 0.3

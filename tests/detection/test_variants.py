@@ -50,20 +50,22 @@ class PlainStep:
         split_norms(copy)[0].set_weights([w.numpy() for w in self.norm.branches[branch].weights])
         return copy
 
-    def attack(self, mix, branch=AUXILIARY, steps=1, aim=None, rows=slice(None)):
-        """`mix` weighs the class and box losses. An `aim` is descended to."""
+    def attack(self, mix, branch=AUXILIARY, steps=1, goal=None, rows=slice(None)):
+        """`mix` weighs the class and box losses. Given a `goal`, the attack is targeted."""
         network, x = self.copy(branch), self.images[rows]
-        targets = aim or {key: value[rows] for key, value in self.targets.items()}
+        targets = goal or {key: value[rows] for key, value in self.targets.items()}
         for _ in range(steps):
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 loss = np.float32(mix)[:, None] * tf.stack(
                     plain.losses(network(x, training=True), targets)
                 )
-            slope = tape.gradient(loss, x).numpy()
+            gradient_at_x = tape.gradient(loss, x).numpy()
             # What the `smooth` fixture makes of the sign.
-            direction = np.clip(slope / np.abs(slope).mean((1, 2, 3), keepdims=True), -1, 1)
-            step = direction * (-1 if aim else 1) * EPSILON / steps
+            direction = np.clip(
+                gradient_at_x / np.abs(gradient_at_x).mean((1, 2, 3), keepdims=True), -1, 1
+            )
+            step = direction * (-1 if goal else 1) * EPSILON / steps
             x = tf.clip_by_value(x + step, 0, 1)
         return x
 
@@ -91,12 +93,12 @@ class PlainStep:
         for variable, gradient in zip(self.network.trainable_weights, gradients, strict=True):
             self.terms[id(twins.get(id(variable), variable))] += gradient
 
-    def random_aim(self, objects_only):
+    def random_goal(self, objects_only):
         seeds = rng.fold_in(rng.sample_seeds(0, 0, tf.range(4)), 2)
-        aim = self.model.detection_loss.random_targets(self.network(self.images), seeds)
+        goal = self.model.detection_loss.random_targets(self.network(self.images), seeds)
         if objects_only:
-            aim["classes"] = np.where(self.targets["classes"] >= 0, aim["classes"], -1)
-        return aim
+            goal["classes"] = np.where(self.targets["classes"] >= 0, goal["classes"], -1)
+        return goal
 
     def gradients(self, name):
         if name == "single_bn":
@@ -116,7 +118,7 @@ class PlainStep:
         if name in mixes:
             return self.attack(mixes[name])
         if name in ("targeted", "object_anchors"):
-            return self.max_max(aim=self.random_aim(name == "object_anchors"))
+            return self.max_max(goal=self.random_goal(name == "object_anchors"))
         return self.max_max(steps=3 if name == "three_steps" else 1)
 
 

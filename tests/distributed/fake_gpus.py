@@ -1,4 +1,4 @@
-"""A host with NVIDIA cards, as TensorFlow's device lists and the driver would show it."""
+"""A host with NVIDIA GPUs, as TensorFlow's device lists and the driver would show it."""
 
 import tensorflow as tf
 
@@ -10,12 +10,12 @@ class Driver:
     def cuInit(self, flags):
         return self.status
 
-    def cuDeviceGet(self, card, number):
-        card.contents.value = number
+    def cuDeviceGet(self, handle, number):
+        handle.contents.value = number
         return 0
 
-    def cuDeviceTotalMem_v2(self, size, card):
-        size.contents.value = int(self.gigabytes[card.value] * 1e9)
+    def cuDeviceTotalMem_v2(self, size, handle):
+        size.contents.value = int(self.gigabytes[handle.value] * 1e9)
         return 0
 
 

@@ -33,7 +33,7 @@ def test_a_tpu_is_resolved_and_initialised(tpu, name, connects):
 
 def test_a_missing_tpu_gets_a_message(tpu):
     tpu.initialize.side_effect = tf.errors.NotFoundError(None, None, "TPUs not found\nin detail")
-    with pytest.raises(UserError, match=r"--strategy=tpu cannot start: TPUs not found\. A TPU"):
+    with pytest.raises(UserError, match=r'`strategy="tpu"` cannot start: TPUs not found\. A TPU'):
         make_strategy("tpu")
 
 
@@ -45,6 +45,7 @@ def test_the_plain_tensorflow_names_the_make_target_for_a_tpu(tmp_path):
     command = [sys.executable, ROOT / "tools/train.py", *flags]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 2
+    assert "--strategy=tpu cannot start" in result.stderr
     assert "`make install-tpu`" in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     assert "\ninstall-tpu:" in (ROOT / "Makefile").read_text()
@@ -59,7 +60,7 @@ def test_auto_takes_every_gpu_and_never_looks_for_a_tpu(tpu, monkeypatch):
 
 
 @pytest.mark.parametrize(("text", "cause"), [("", "needs the cluster"), ("{cluster", "not a JSON")])
-def test_workers_need_a_sound_tf_config(monkeypatch, text, cause):
+def test_workers_need_a_valid_tf_config(monkeypatch, text, cause):
     monkeypatch.setenv("TF_CONFIG", text)
     with pytest.raises(UserError, match=cause):
         make_strategy("multi_worker_mirrored")

@@ -87,7 +87,7 @@ def test_ramped_momentum_lets_statistics_catch_up_in_a_few_steps():
     np.testing.assert_allclose(norm.moving_mean, x.mean((0, 1, 2)), atol=0.01)
 
 
-def test_flag_crosses_a_foreign_model_and_branches_are_not_saved(tmp_path):
+def test_the_mode_reaches_a_nested_keras_model_and_branches_are_not_saved(tmp_path):
     inner = keras.Sequential([keras.layers.Conv2D(3, 1), SplitBatchNormalization()])
     inputs = keras.Input((2, 2, 3))
     model = keras.Model(inputs, inner(inputs))
@@ -128,7 +128,7 @@ def test_synchronised_replicas_normalise_as_one_batch(two_replicas):
     np.testing.assert_allclose(values(branch), single.get_weights(), atol=1e-5)
 
 
-def test_a_synchronised_layer_with_no_peers_runs_the_same_operations():
+def test_a_synchronised_layer_on_one_replica_runs_the_same_operations():
     def operations(**options):
         norm = built(**options)
         traced = tf.function(lambda x: norm(x, training=True), autograph=False)

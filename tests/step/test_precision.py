@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_advrobust.classification import CAP, FastAdversarialTraining
 from keras_advrobust.classification.models.deit import DeiT
 from keras_advrobust.detection import DetAdvProp, EfficientDet, MaxMaxAttack
+from keras_advrobust.layers import split_norms
 from keras_advrobust.layers.precision import precision, set_precision
 from tests.classification.small_training import (
     GradientRecorder,
@@ -42,7 +43,7 @@ def cosine(found, expected):
     return found @ expected / np.linalg.norm(found) / np.linalg.norm(expected)
 
 
-def settled(model, batch):
+def step_until_no_overflow(model, batch):
     """Repeats a step at a rate of 0 until the loss scale has come down, and returns the logs."""
     step = tf.function(model.train_step, autograph=False)
     for _ in range(16):
@@ -62,7 +63,7 @@ def test_gradients_are_those_of_float32_in_direction_and_size(make, name):
     expected = gradients_of(take_step(make)[0])
     model, batch = in_precision(make, name)()
     model.compile(GradientRecorder(0.0))
-    logs = settled(model, batch)
+    logs = step_until_no_overflow(model, batch)
     assert cosine(gradients_of(model), expected) > 0.97
     sizes = [np.linalg.norm(flat(each)) for each in (gradients_of(model), expected)]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.1)
@@ -70,9 +71,13 @@ def test_gradients_are_those_of_float32_in_direction_and_size(make, name):
     assert logs.get("lost_attack_gradients", 0) < 0.01
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float16"])
-def test_efficientdet_computes_in_16_bits_between_a_float32_stem_and_float32_outputs(name):
+@pytest.mark.parametrize(("name", "tolerance"), [("bfloat16", 0.2), ("float16", 0.04)])
+def test_efficientdet_uses_mixed_precision_but_for_its_stem_and_outputs(name, tolerance):
     model, batch = efficientdet()
+    # Under the initial moving statistics the outputs hardly depend on the images, so fit them.
+    for norm in split_norms(model.network):
+        norm.momentum = 0.0
+    model.network(batch[0], training=True)
     with precision(model.network, name):
         model.compile("sgd")
         graph = tf.function(model.train_step, autograph=False).get_concrete_function(batch).graph
@@ -81,8 +86,10 @@ def test_efficientdet_computes_in_16_bits_between_a_float32_stem_and_float32_out
     assert {("Conv2D", "float32"), ("MatMul", name), ("DepthwiseConv2dNative", name)} <= kinds
     assert not {("Conv2D", name), ("MatMul", "float32")} & kinds
     assert all(value.dtype == tf.float32 for value in outputs.values())
-    for key, exact in model.network(batch[0]).items():
-        np.testing.assert_allclose(outputs[key], exact, atol=0.05)
+    exact, on_black = model.network(batch[0]), model.network(0 * batch[0])
+    for key in exact:  # a network that ignored its input would have a relative error near 1
+        error, signal = (np.linalg.norm(other[key] - exact[key]) for other in (outputs, on_black))
+        assert error < tolerance * signal
 
 
 def test_a_confident_float16_network_is_attacked_as_a_float32_one():

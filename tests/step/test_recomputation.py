@@ -21,7 +21,7 @@ def test_gradients_and_statistics_are_those_without_it_with_drop_connect_on(monk
 
     def make():
         model = DetAdvProp(detector_with_drop_connect(), MaxMaxAttack(losses=["class"]))
-        for weight in model.auxiliary_weights:  # so that a lost mode flag would show
+        for weight in model.auxiliary_weights:  # so that a lost `norm_mode` would show
             weight.assign(weight * 1.1 + 0.05)
         batch = make_batch(model.network.anchors(SIZE))
         attack_gradients.append(tf.Variable(tf.zeros_like(batch[0])))
@@ -39,17 +39,17 @@ def test_gradients_and_statistics_are_those_without_it_with_drop_connect_on(monk
     np.testing.assert_allclose(*(flat(moving_statistics(m)) for m in (plain, recomputing)), 1e-6)
 
 
-def test_drop_connect_follows_the_sample_and_its_chance():
+def test_drop_connect_follows_the_sample_and_its_probability():
     backbone, x = detector_with_drop_connect().backbone, tf.zeros([2000, 1, 1, 1])
 
     def last_factors(first, step=0):
         with rng.seeded_layers(rng.sample_seeds(0, step, tf.range(first, 2000))):
-            return backbone._survivals(x[first:], True)[-1][0].numpy().ravel()
+            return backbone._drop_connect_scales(x[first:], True)[-1][0].numpy().ravel()
 
     factors, count = last_factors(0), len(backbone.blocks)
-    chance = 1 - 0.8 * (count - 1) / count
-    np.testing.assert_allclose(np.unique(factors), [0, 1 / chance], rtol=1e-5)
-    assert abs(np.mean(factors > 0) - chance) < 0.03
+    keep_probability = 1 - 0.8 * (count - 1) / count
+    np.testing.assert_allclose(np.unique(factors), [0, 1 / keep_probability], rtol=1e-5)
+    assert abs(np.mean(factors > 0) - keep_probability) < 0.03
     np.testing.assert_array_equal(last_factors(1990), factors[1990:])
     assert not np.array_equal(last_factors(1900, step=1), factors[1900:])
 

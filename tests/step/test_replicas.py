@@ -109,7 +109,7 @@ def test_gradients_are_clipped_after_they_are_summed(two_replicas):
 
 
 def test_the_whole_step_compiles_under_xla_on_one_device():
-    make = functools.partial(det_advprop, targeted=False)  # XLA would draw other labels
+    make = functools.partial(det_advprop, targeted=False)  # XLA would sample other labels
     found = take_step(make, jit_compile=True, micro_batch_size=2)
     assert found[0].jit_compile
     assert_same_step(found, take_step(make, micro_batch_size=2))

@@ -1,4 +1,4 @@
-"""The exchanges of synchronised BatchNorm. XLA compiles them for a CPU, but runs them on GPUs."""
+"""Synchronised BatchNorm's all-reduces. XLA compiles them for a CPU, but runs them only on GPUs."""
 
 import functools
 
@@ -36,7 +36,7 @@ def uncompiled(as_gpus, monkeypatch):
     monkeypatch.setattr(step, "tf", Altered(tf, function=function))
 
 
-def exchanges(graph):
+def count_all_reduces(graph):
     return sum(operation.type == "CollectiveReduceV2" for operation in graph.get_operations())
 
 
@@ -53,16 +53,16 @@ def traced_step(strategy, make=det_advprop, **execution):
     return model, step.get_concrete_function().graph
 
 
-def test_a_layer_makes_one_exchange_in_each_pass(two_replicas):
+def test_a_layer_makes_one_all_reduce_in_each_pass(two_replicas):
     """Det-AdvProp has 5 forward passes and 4 backward ones, and this detector has one BatchNorm."""
     frozen = functools.partial(det_advprop, frozen_statistics=True)
     _, without = traced_step(two_replicas, frozen, synchronized_batch_norm=True)
     _, graph = traced_step(two_replicas, synchronized_batch_norm=True)
-    assert exchanges(graph) - exchanges(without) == 2 * 9
+    assert count_all_reduces(graph) - count_all_reduces(without) == 2 * 9
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_recomputation_adds_no_exchange(jit_compile, two_replicas, uncompiled, smooth):
+def test_recomputation_adds_no_all_reduce(jit_compile, two_replicas, uncompiled, smooth):
     def make():
         model, batch = det_advprop()
         model.network.call = functools.partial(recomputed_call, model.network)
@@ -71,7 +71,7 @@ def test_recomputation_adds_no_exchange(jit_compile, two_replicas, uncompiled, s
     def count(recompute):
         model, graph = traced_step(two_replicas, make, recompute=recompute, **execution)
         traces = model._replica_xla._traces.values() if jit_compile else []
-        return exchanges(graph) + sum(exchanges(trace.graph) for trace in traces)
+        return count_all_reduces(graph) + sum(count_all_reduces(trace.graph) for trace in traces)
 
     execution = {"synchronized_batch_norm": True, "jit_compile": jit_compile}
     assert count(recompute=True) == count(recompute=False)
@@ -83,7 +83,7 @@ def test_recomputation_adds_no_exchange(jit_compile, two_replicas, uncompiled, s
 def test_one_trace_serves_every_replica_and_micro_batch(two_replicas, uncompiled):
     model, _ = traced_step(two_replicas, micro_batch_size=2, **SYNCHRONIZED)
     (trace,) = model._replica_xla._traces.values()
-    assert exchanges(trace.graph) == 9
+    assert count_all_reduces(trace.graph) == 9
     assert not trace.captured_inputs
     assert not any(operation.device for operation in trace.graph.get_operations())
 
@@ -104,7 +104,7 @@ def test_the_shared_trace_takes_the_same_step(make, execution, two_replicas, unc
     np.testing.assert_allclose(*(flat(moving_statistics(m)) for m in (found, plain)), atol=1e-5)
 
 
-def test_xla_compiles_the_step_with_its_exchanges(two_replicas, as_gpus, monkeypatch):
+def test_xla_compiles_the_step_with_its_all_reduces(two_replicas, as_gpus, monkeypatch):
     """TensorFlow raises this error once every replica has compiled and has joined the group."""
     with monkeypatch.context() as patch:
         patch.setattr(step, "_passes_a_trial", lambda strategy: True)

@@ -7,7 +7,7 @@ from keras_advrobust.errors import UserError
 
 
 @pytest.mark.parametrize("size", [1, 4, 7])
-def test_spread_returns_each_row_once(two_replicas, size):
+def test_run_distributed_returns_each_row_once(two_replicas, size):
     def function(values, factor):
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
         return {"scaled": values * factor, "large": values > 2, "by": 0 * values + replica}
@@ -19,7 +19,7 @@ def test_spread_returns_each_row_once(two_replicas, size):
     np.testing.assert_array_equal(result["by"], np.arange(size) >= (size + 1) // 2)
 
 
-def test_the_workers_shares_make_up_each_global_batch_in_order():
+def test_the_workers_shards_make_up_each_global_batch_in_order():
     def replica_batches(worker):
         context = tf.distribute.InputContext(3, worker, num_replicas_in_sync=6)
         samples, size = worker_share(tf.data.Dataset.range(24), 12, context)
