@@ -15,7 +15,7 @@ import sklearn.datasets
 import tensorflow as tf
 
 from keras_advrobust.attacks import losses
-from keras_advrobust.attacks.signed_gradient import LEVEL, run_pgd
+from keras_advrobust.attacks.signed_gradient import EPSILON_UNIT, run_pgd
 
 SIZE = (16, 16)
 MOST_TEST_IMAGES = 500
@@ -76,7 +76,7 @@ def adversarially_trained(images: np.ndarray, labels: np.ndarray, epsilon: float
 
     for step in range(TRAINING_STEPS):
         rows = np.random.choice(len(images), 64)
-        radius = epsilon * LEVEL * min(1, 2 * step / TRAINING_STEPS)
+        radius = epsilon * EPSILON_UNIT * min(1, 2 * step / TRAINING_STEPS)
         train(images[rows], labels[rows].astype(np.int32), tf.constant(radius, tf.float32))
     return network
 

@@ -220,11 +220,11 @@ class Task(Protocol):
         seed: int,
         first_step: int,
         context: InputContext | None = None,
-        last_stage_start: int = 0,
+        stage_starts: Sequence[int] = (0,),
     ) -> tf.data.Dataset:
         """The endless training batches from `first_step` on: whole, or this worker's replicas'.
 
-        The last stage takes those from `last_stage_start` on, which a task may treat differently.
+        `stage_starts` holds each stage's first step, for a task whose input differs by stage.
         """
 
     def validate(self) -> Metrics:

@@ -228,7 +228,7 @@ def sum_over_micro_batches(
     batch_size = tf.nest.flatten(batch)[0].shape[0]
     if batch_size is None:
         raise UserError("Micro-batches need a fixed batch size: use drop_remainder=True.")
-    sizes = part_sizes(batch_size, max_size)
+    sizes = micro_batch_sizes(batch_size, max_size)
     count = sizes.count(sizes[0])
     if count == len(sizes):
         return _sum_equal_parts(function, batch, count, unrolled)
@@ -240,7 +240,7 @@ def sum_over_micro_batches(
     return tf.nest.map_structure(tf.add, total, rest)
 
 
-def part_sizes(batch_size: int, max_size: int | None) -> list[int]:
+def micro_batch_sizes(batch_size: int, max_size: int | None) -> list[int]:
     """Returns micro-batch sizes of at most `max_size` that differ by at most 1, largest first.
 
     A second size costs a second trace, so equal sizes are preferred if over half of `max_size`.
@@ -320,7 +320,7 @@ def can_synchronize(network: keras.Layer) -> bool:
     if not all(isinstance(norm, SplitBatchNormalization) for norm in norms):
         return False  # Keras's own all-reduces are tied to the replica that traced them
     strategy = tf.distribute.get_strategy()
-    return _is_one_host_of_gpus(strategy) and _passes_a_trial(strategy)
+    return _is_one_host_of_gpus(strategy) and _xla_all_reduce_works(strategy)
 
 
 def _is_one_host_of_gpus(strategy: tf.distribute.Strategy) -> bool:
@@ -337,7 +337,7 @@ def _is_one_host_of_gpus(strategy: tf.distribute.Strategy) -> bool:
 
 
 @functools.cache
-def _passes_a_trial(strategy: tf.distribute.Strategy) -> bool:
+def _xla_all_reduce_works(strategy: tf.distribute.Strategy) -> bool:
     """Tries one all-reduce under XLA, so that a host on which it fails trains without XLA."""
     compiled, count = _ReplicaXla([], synchronized=True), strategy.num_replicas_in_sync
 

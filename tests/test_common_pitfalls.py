@@ -93,8 +93,8 @@ def test_rle_dicom_is_read_and_an_unknown_compression_is_refused(tmp_path):
     content = pydicom.dcmread(writers.write_dicom(path, scan[0]))
     content.compress(pydicom.uid.RLELossless)
     content.save_as(path)
-    np.testing.assert_array_equal(read_volume(path, []).hounsfield, scan)
+    np.testing.assert_array_equal(read_volume(path).hounsfield, scan)
     content.file_meta.TransferSyntaxUID = pydicom.uid.MPEG4HP41
     content.save_as(path)
     with pytest.raises(UserError, match=r"a\.dcm cannot be read"):
-        read_volume(path, [])
+        read_volume(path)

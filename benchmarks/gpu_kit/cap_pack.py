@@ -15,7 +15,7 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_advrobust.attacks.base import Batch
-from keras_advrobust.attacks.signed_gradient import LEVEL
+from keras_advrobust.attacks.signed_gradient import EPSILON_UNIT
 from keras_advrobust.classification.data.datasets import load_training_data
 from keras_advrobust.classification.data.pipeline import epoch_order
 from keras_advrobust.classification.data.samples import SliceSet
@@ -59,7 +59,7 @@ class Experiment:
         The batch is images, labels, draws in [0, 1) for PGD's start, and its share of the budget.
         """
         (images, labels, draws, share), predictor = batch, self.task.predictor
-        radius = tf.fill([images.shape[0], 1, 1, 1], share * predictor.epsilon * LEVEL)
+        radius = tf.fill([images.shape[0], 1, 1, 1], share * predictor.epsilon * EPSILON_UNIT)
         random = types.SimpleNamespace(random=lambda *_: draws)
         with self.state.average.swapped_in():
             found = predictor.pgd.perturb(Batch(images, labels, labels, radius), random, None)

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.classifier import Classifier
-from keras_advrobust.attacks.signed_gradient import LEVEL, project
+from keras_advrobust.attacks.signed_gradient import EPSILON_UNIT, project
 from keras_advrobust.errors import UserError
 from keras_advrobust.utils.runtime import without_tf32
 from keras_advrobust.utils.terminal import Progress
@@ -153,7 +153,7 @@ class Attack:
             for number, target_rank in enumerate(runs, 1):
                 title = f"{stage.name} {number}/{len(runs)}" if len(runs) > 1 else stage.name
                 run_progress = functools.partial(progress, title)
-                worst.run_attack(stage, target_rank, epsilon * LEVEL, rng, run_progress)
+                worst.run_attack(stage, target_rank, epsilon * EPSILON_UNIT, rng, run_progress)
             accuracy_after[stage.name] = float(worst.robust.mean())
         settings = [field.name for field in dataclasses.fields(self) if field.name != "model"]
         notes = {
@@ -167,7 +167,9 @@ class Attack:
                 for note in stage.fallback_notes(num_classes)
             ],
             "accuracy_after": accuracy_after,
-            "largest_perturbation": float(np.abs(worst.adversarial - worst.images).max() / LEVEL),
+            "largest_perturbation": float(
+                np.abs(worst.adversarial - worst.images).max() / EPSILON_UNIT
+            ),
         }
         return AttackResult(worst.adversarial, worst.logits, worst.robust, notes)
 

@@ -64,7 +64,7 @@ def check_gradient_masking(
     images = base.validate_images(images)
     logits = classifier.predict(images, batch_size)
     labels = base.validate_labels(labels, *logits.shape)
-    constant = constant_answer(logits.argmax(1), labels)
+    constant = check_constant_prediction(logits.argmax(1), labels)
     sample = np.random.default_rng(seed).permutation(len(images))[:sample_size]
     images, labels = images[sample], labels[sample]
 
@@ -104,7 +104,7 @@ def _finding(check: str, value: float, limit: float, measured: str, meaning: str
     return Finding(check=check, suspicious=suspicious, value=float(value), message=message)
 
 
-def constant_answer(predictions: np.ndarray, labels: np.ndarray) -> Finding:
+def check_constant_prediction(predictions: np.ndarray, labels: np.ndarray) -> Finding:
     """Checks whether the predicted classes [N] have collapsed to one, given the true ones [N]."""
     top_class = np.bincount(predictions).argmax()
     fraction, true_fraction = np.mean(predictions == top_class), np.mean(labels == top_class)

@@ -8,7 +8,12 @@ import tensorflow as tf
 from keras_advrobust.attacks import losses
 from keras_advrobust.attacks.base import Attack, Batch, BatchProgress
 from keras_advrobust.attacks.classifier import traced_method
-from keras_advrobust.attacks.signed_gradient import LEVEL, random_signs, run_pgd, uniform_noise
+from keras_advrobust.attacks.signed_gradient import (
+    EPSILON_UNIT,
+    random_signs,
+    run_pgd,
+    uniform_noise,
+)
 from keras_advrobust.errors import UserError
 
 
@@ -74,7 +79,9 @@ class PGD(_SignedGradientAttack):
 
     def perturb(self, batch: Batch, rng: np.random.Generator, progress: BatchProgress) -> tf.Tensor:
         start = batch.images + batch.eps * uniform_noise(rng, batch.images.shape)
-        step_size = batch.eps / 4 if self.step_size is None else float(self.step_size * LEVEL)
+        step_size = (
+            batch.eps / 4 if self.step_size is None else float(self.step_size * EPSILON_UNIT)
+        )
         return self._run_pgd(batch, start, step_size, self.steps)
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_advrobust.layers import fused
 from keras_advrobust.utils.runtime import scoped_value
 
-LEVEL = 1 / 255
+EPSILON_UNIT = 1 / 255
 """The unit of `epsilon` and of step sizes in public arguments: one step of an 8-bit pixel value."""
 
 _RESCALED_GRADIENT_MAX = 64.0  # leaves float16 room for values 1e3 times larger and 1e9 smaller

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.attacks.base import check_epsilon
-from keras_advrobust.attacks.masking import constant_answer
+from keras_advrobust.attacks.masking import check_constant_prediction
 from keras_advrobust.classification import inference
 from keras_advrobust.classification.data.augmentation import SampleAugmentation
 from keras_advrobust.classification.data.datasets import TrainingData, load_training_data
@@ -144,9 +144,9 @@ class ClassificationTask:
         seed: int,
         first_step: int,
         context: InputContext | None = None,
-        last_stage_start: int = 0,
+        stage_starts: Sequence[int] = (0,),
     ) -> tf.data.Dataset:
-        augmented = self.augmentation, last_stage_start
+        augmented = self.augmentation, stage_starts[-1]
         return training_batches(
             self.training_set, batch_size, seed, first_step, self.flip, context, *augmented
         )
@@ -169,7 +169,7 @@ class ClassificationTask:
             predictor.pgd, inference.chunks(slices), predictor.epsilon, lambda *_: None
         )
         clean, pgd = (inference.metrics_of(values, slices) for values in (logits, attacked.logits))
-        collapse = constant_answer(logits.argmax(1), slices.labels)
+        collapse = check_constant_prediction(logits.argmax(1), slices.labels)
         if collapse["suspicious"]:
             name = slices.class_names[int(np.bincount(logits.argmax(1)).argmax())]
             log.warning(

@@ -26,7 +26,7 @@ _MACROS = {
     "synchronized_batch_norm": "SYNC_BATCH_NORM",
 }
 # Another command's flag is still the better name for these than the argument.
-_FLAGS = "data", "images", "model_dir", "split", "val_data"
+_FLAGS = "data", "images", "model_dir", "output", "split", "tfrecords", "val_data"
 
 _FREE_MEMORY = "Stop other programs that hold memory, or use a machine with more."
 _USE_THE_CPU = "If it is a GPU that is too small, set CUDA_VISIBLE_DEVICES=-1 to use the CPU."

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.attacks.pgd import PGD
-from keras_advrobust.attacks.signed_gradient import LEVEL, project, run_pgd, uniform_noise
+from keras_advrobust.attacks.signed_gradient import EPSILON_UNIT, project, run_pgd, uniform_noise
 from keras_advrobust.detection.anchors import Targets
 from keras_advrobust.detection.inference import Inference, Prepared
 from keras_advrobust.detection.methods.losses import LOSSES
@@ -25,19 +25,21 @@ class DetectorAttack(NamedTuple):
     random_start: bool
 
     @classmethod
-    def of(cls, condition: Condition) -> "DetectorAttack":
+    def from_condition(cls, condition: Condition) -> "DetectorAttack":
         method, _, loss = str(condition.attack).partition("_")
         if method == "fgsm":
             return cls(loss or "total", 1, 1.0, False)
         steps = condition.steps or PGD.steps
         return cls(loss or "total", steps, max(1 / 4, 1 / steps), True)
 
-    def begin(self, image: Prepared, epsilon: float, seed: list[int]) -> dict[str, np.ndarray]:
+    def initial_state(
+        self, image: Prepared, epsilon: float, seed: list[int]
+    ) -> dict[str, np.ndarray]:
         """Returns one image's `start` [H, W, 3] and `eps` [H, W, 1], which is 0 on the padding."""
         start = image["canvas"].numpy()
         height, width = visible_size(image)
         eps = np.zeros((*start.shape[:2], 1), np.float32)
-        eps[:height, :width] = epsilon * LEVEL
+        eps[:height, :width] = epsilon * EPSILON_UNIT
         if self.random_start:
             start = start + eps * uniform_noise(np.random.default_rng(seed), start.shape)
         return {"start": start, "eps": eps}

@@ -89,7 +89,9 @@ class Scorer:
                 with tf.device("CPU"):
                     batch, *rest = tf.nest.map_structure(lambda *rows: tf.stack(rows), *images)
                 if cell.attack:
-                    batch["canvas"] = self._attack(DetectorAttack.of(cell))(batch["canvas"], *rest)
+                    batch["canvas"] = self._attack(DetectorAttack.from_condition(cell))(
+                        batch["canvas"], *rest
+                    )
                 yield batch
 
     def _run_network(self, batch: Prepared) -> tuple[Candidates, tf.Tensor, tf.Tensor]:
@@ -102,7 +104,9 @@ class Scorer:
         image = self._prepare(pixels)
         if not cell.attack:
             return (image,)
-        beginning = DetectorAttack.of(cell).begin(image, cell.epsilon, cell.seed(truth.key))
+        beginning = DetectorAttack.from_condition(cell).initial_state(
+            image, cell.epsilon, cell.seed(truth.key)
+        )
         return image, beginning, self._targets_on_canvas(truth.keep(~truth.crowd), image)
 
     def _targets_on_canvas(self, truth: LabelledImage, image: Prepared) -> Targets:
@@ -173,7 +177,7 @@ class DetectionEvaluator:
         coco = CocoScores(self.dataset, detections, self._limit)
         figures = coco.as_metrics()["clean"] | {"precision_recall": coco.precision_recall()}
         if cell.attack:
-            settings = DetectorAttack.of(cell)._asdict()
+            settings = DetectorAttack.from_condition(cell)._asdict()
             figures["notes"] = {"epsilon": cell.epsilon, "settings": settings}
         return EvalResult(figures, reweigh)
 

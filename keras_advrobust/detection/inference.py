@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_advrobust.detection.anchors import decode_boxes
 from keras_advrobust.detection.canvas import place_on_canvas
 from keras_advrobust.detection.data.samples import DetectionSet
-from keras_advrobust.detection.methods.losses import Outputs
+from keras_advrobust.detection.models.network import Outputs
 
 COCO_LIMIT = 100
 

@@ -210,7 +210,7 @@ class DetectionTask:
         seed: int,
         first_step: int,
         context: InputContext | None = None,
-        last_stage_start: int = 0,
+        stage_starts: Sequence[int] = (0,),
     ) -> tf.data.Dataset:
         network, size = self.predictor.network, self.predictor.image_size
         settings = self.augmentation, seed, first_step, context, self.predictor.anchors_per_box

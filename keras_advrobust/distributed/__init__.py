@@ -7,15 +7,15 @@ from keras_advrobust.distributed.replicas import (
     replica_count,
     run_distributed,
 )
-from keras_advrobust.distributed.workers import from_each_worker, is_chief, worker_share
+from keras_advrobust.distributed.workers import gather_from_workers, is_chief, worker_shard
 
 __all__ = [
     "all_reduce_sum",
     "first_sample",
-    "from_each_worker",
+    "gather_from_workers",
     "global_size",
     "is_chief",
     "replica_count",
     "run_distributed",
-    "worker_share",
+    "worker_shard",
 ]

@@ -13,7 +13,7 @@ def is_chief() -> bool:
     return not _is_multi_worker() or tf.distribute.get_strategy().extended.should_checkpoint
 
 
-def from_each_worker(value: int) -> set[int]:
+def gather_from_workers(value: int) -> set[int]:
     """Gathers `value` from every worker. It waits until all have called it, like a barrier."""
     if not _is_multi_worker():
         return {value}
@@ -21,7 +21,7 @@ def from_each_worker(value: int) -> set[int]:
     return set(gather(tf.constant([value], tf.int64)).numpy().tolist())
 
 
-def worker_share(
+def worker_shard(
     samples: tf.data.Dataset, batch_size: int, context: tf.distribute.InputContext | None
 ) -> tuple[tf.data.Dataset, int]:
     """Returns this worker's shard of each global batch of `samples`, and a replica's batch size.

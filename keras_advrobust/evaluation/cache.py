@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from keras_advrobust.distributed import from_each_worker, is_chief
+from keras_advrobust.distributed import gather_from_workers, is_chief
 from keras_advrobust.interfaces import Evaluator, Metrics, Predictor
 from keras_advrobust.utils.files import write_text
 
@@ -29,7 +29,7 @@ class ResultCache:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 record = json.loads((self._folder / _file_name(key)).read_bytes())
         # If one worker scores a cell, all must join in.
-        return record if all(from_each_worker(int(record is not None))) else None
+        return record if all(gather_from_workers(int(record is not None))) else None
 
     def write(self, key: object, record: Metrics) -> None:
         if self._folder and self._writes:

@@ -11,7 +11,7 @@ from keras_advrobust import distributed
 from keras_advrobust.distributed import gpus
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers.split_batch_norm import is_synchronized, plain_norms, split_norms
-from keras_advrobust.step import TrainingStep, can_synchronize, part_sizes, wants_xla
+from keras_advrobust.step import TrainingStep, can_synchronize, micro_batch_sizes, wants_xla
 from keras_advrobust.utils.terminal import log
 from keras_advrobust.utils.validation import height_and_width, require_count, require_positive
 
@@ -111,7 +111,7 @@ class Execution:
 
     def _micro_batch_sizes(self, batch_size: int) -> list[int]:
         per_replica = batch_size // tf.distribute.get_strategy().num_replicas_in_sync
-        return part_sizes(per_replica, self.micro_batch_size)
+        return micro_batch_sizes(per_replica, self.micro_batch_size)
 
 
 def fit_to_memory(
@@ -145,7 +145,7 @@ def fit_to_memory(
     if memory := gpus.gpu_memory():
         available = _USABLE_MEMORY_FRACTION * memory / 1e9 - _RESERVED_GIGABYTES
         size = max(int(available / per_image), 1)
-    return min(distributed.from_each_worker(size))
+    return min(distributed.gather_from_workers(size))
 
 
 def _uses_batch_statistics(network: keras.Model) -> bool:

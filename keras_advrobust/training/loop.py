@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import io
+import itertools
 import json
 import math
 import time
@@ -102,16 +103,16 @@ def train(
             state.restore(run.checkpoints)
             log.info(f"Resuming {run.path} at step {state.step}.")
         first_step = state.step
-        last_stage_start = sum(plan.stage_steps[:-1])
+        stage_starts = list(itertools.accumulate(plan.stage_steps[:-1], initial=0))
         batches = strategy.distribute_datasets_from_function(
-            lambda context: task.batches(batch_size, seed, first_step, context, last_stage_start)
+            lambda context: task.batches(batch_size, seed, first_step, context, stage_starts)
         )
         sample = task.batches(batch_size, seed, 0).take(1)
         validator = Validator(task, state, run, sample, history)
-        if len(distributed.from_each_worker(first_step)) > 1:
+        if len(distributed.gather_from_workers(first_step)) > 1:
             raise UserError(f"{run.path} differs between the workers. All must share one folder.")
         record = plan._asdict() | describe_data(task) | {"epoch_size": epoch_size}
-        if len(distributed.from_each_worker(int(record["data_digest"][:15], 16))) > 1:
+        if len(distributed.gather_from_workers(int(record["data_digest"][:15], 16))) > 1:
             raise UserError("The workers read different images or labels. Run check_data on each.")
         if distributed.is_chief():
             run.create(config, task.predictor, record)
@@ -122,7 +123,7 @@ def train(
     if state.step == first_step:
         log.info("The run had finished already. Raise `epochs` or `steps` to train it further.")
     validator.warn_if_model_is_poor()
-    distributed.from_each_worker(0)  # waits for the chief to finish writing
+    distributed.gather_from_workers(0)  # waits for the chief to finish writing
     return json.loads(run.metrics.read_bytes())
 
 

@@ -114,9 +114,9 @@ class TrainingState:
             except _DAMAGE_ERRORS as error:
                 if "incompatible tensor with shape" in str(error):
                     raise UserError(
-                        f"{path} does not fit this run. MMA keeps a value for each training slice, "
-                        "so their number must not change. To go on from the best model, set "
-                        f"`init_from='{folder.parent}'` and choose a new `model_dir`."
+                        f"{path} does not fit this run. Its method keeps a value for each training "
+                        "sample, so their number must not change. To go on from the best model, "
+                        f"set `init_from='{folder.parent}'` and choose a new `model_dir`."
                     ) from error
                 log.warning(f"The checkpoint {path} is damaged.")
         raise UserError(

@@ -13,7 +13,7 @@ from typing import Any
 import orbit
 import tensorflow as tf
 
-from keras_advrobust.distributed import from_each_worker, is_chief
+from keras_advrobust.distributed import gather_from_workers, is_chief
 from keras_advrobust.errors import Interrupted, UserError
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.step import LOST_GRADIENTS
@@ -132,7 +132,7 @@ class _StopRequest:
 
     def received_signal(self) -> int:
         """The signal that any worker received, or 0. All workers must call it at the same step."""
-        return max(from_each_worker(self._signal))
+        return max(gather_from_workers(self._signal))
 
     @contextlib.contextmanager
     def defer_signals(self) -> Iterator[None]:

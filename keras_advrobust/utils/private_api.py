@@ -1,5 +1,8 @@
 """Every use of TensorFlow's and Keras's private APIs. setup.py bounds their versions for these."""
 
+from collections.abc import Callable
+from typing import Any
+
 import keras
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -9,6 +12,12 @@ optimization_barrier = xla.optimization_barrier
 
 def is_in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def noinline_function(function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
+    """Returns a `tf.function` that stays a single operation in its callers' graphs."""
+    attributes = {"_noinline": True}
+    return tf.function(function, signature, autograph=False, experimental_attributes=attributes)
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from keras_advrobust.utils.private_api import is_in_xla, optimization_barrier
+from keras_advrobust.utils.private_api import is_in_xla, noinline_function, optimization_barrier
 
 T = TypeVar("T")
 
@@ -29,12 +29,6 @@ def without_graph_optimizer(compiled: Callable[..., Any]) -> Callable[..., Any]:
             tf.config.optimizer.set_experimental_options(options)
 
     return call
-
-
-def noinline_function(function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
-    """Returns a `tf.function` that stays a single operation in its callers' graphs."""
-    attributes = {"_noinline": True}
-    return tf.function(function, signature, autograph=False, experimental_attributes=attributes)
 
 
 def subgraph(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:

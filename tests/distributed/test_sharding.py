@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.distributed import run_distributed, worker_share
+from keras_advrobust.distributed import run_distributed, worker_shard
 from keras_advrobust.errors import UserError
 
 
@@ -22,7 +22,7 @@ def test_run_distributed_returns_each_row_once(two_replicas, size):
 def test_the_workers_shards_make_up_each_global_batch_in_order():
     def replica_batches(worker):
         context = tf.distribute.InputContext(3, worker, num_replicas_in_sync=6)
-        samples, size = worker_share(tf.data.Dataset.range(24), 12, context)
+        samples, size = worker_shard(tf.data.Dataset.range(24), 12, context)
         return np.stack(list(samples.batch(size))).reshape(2, 2, 2)  # step, replica, sample
 
     steps = np.stack([replica_batches(worker) for worker in range(3)], axis=1)
@@ -31,4 +31,4 @@ def test_the_workers_shards_make_up_each_global_batch_in_order():
 
 def test_a_batch_that_does_not_divide_is_refused():
     with pytest.raises(UserError, match="multiple of the 4 replicas"):
-        worker_share(tf.data.Dataset.range(9), 6, tf.distribute.InputContext(1, 0, 4))
+        worker_shard(tf.data.Dataset.range(9), 6, tf.distribute.InputContext(1, 0, 4))

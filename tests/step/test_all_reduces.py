@@ -21,9 +21,9 @@ SYNCHRONIZED = {"synchronized_batch_norm": True, "jit_compile": True}
 @pytest.fixture
 def as_gpus(monkeypatch):
     monkeypatch.setattr(step, "_is_one_host_of_gpus", lambda strategy: True)
-    step._passes_a_trial.cache_clear()
+    step._xla_all_reduce_works.cache_clear()
     yield
-    step._passes_a_trial.cache_clear()
+    step._xla_all_reduce_works.cache_clear()
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_the_shared_trace_takes_the_same_step(make, execution, two_replicas, unc
 def test_xla_compiles_the_step_with_its_all_reduces(two_replicas, as_gpus, monkeypatch):
     """TensorFlow raises this error once every replica has compiled and has joined the group."""
     with monkeypatch.context() as patch:
-        patch.setattr(step, "_passes_a_trial", lambda strategy: True)
+        patch.setattr(step, "_xla_all_reduce_works", lambda strategy: True)
         with pytest.raises(tf.errors.UnimplementedError, match=r"Collectives .* CPU devices"):
             take_step(det_advprop, two_replicas, **SYNCHRONIZED)
 

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, strategies
 
-from keras_advrobust.step import part_sizes, sum_over_micro_batches
+from keras_advrobust.step import micro_batch_sizes, sum_over_micro_batches
 
 
 @pytest.mark.parametrize(
@@ -17,12 +17,12 @@ from keras_advrobust.step import part_sizes, sum_over_micro_batches
     ],
 )
 def test_part_sizes(batch_size, max_size, expected):
-    assert part_sizes(batch_size, max_size) == expected
+    assert micro_batch_sizes(batch_size, max_size) == expected
 
 
 @given(strategies.integers(1, 300), strategies.integers(1, 70))
 def test_parts_are_nearly_equal_and_never_needlessly_small(batch_size, max_size):
-    sizes = part_sizes(batch_size, max_size)
+    sizes = micro_batch_sizes(batch_size, max_size)
     assert sum(sizes) == batch_size
     assert max(sizes) <= min(max_size, min(sizes) + 1)
     assert min(sizes) >= min(batch_size, max_size // 2)

@@ -73,7 +73,7 @@ def test_batch_norm_on_two_replicas(batch_size, settings, expected, warns, two_r
 
 def test_micro_batches_are_synchronised_where_xla_can(two_replicas, messages, monkeypatch):
     monkeypatch.setattr(step, "_is_one_host_of_gpus", lambda strategy: True)
-    monkeypatch.setattr(step, "_passes_a_trial", lambda strategy: True)
+    monkeypatch.setattr(step, "_xla_all_reduce_works", lambda strategy: True)
     with two_replicas.scope():
         report(64, batch_norm_images=64, micro_batch_size=16, jit_compile=True)
     assert "with XLA" in messages.messages[0]

@@ -169,9 +169,9 @@ def test_a_float16_run_validates_and_saves_in_float32_and_may_go_on_in_float32(t
     assert history_of(run_toy(tmp_path, steps=12))[-1]["step"] == 12
 
 
-def test_the_batches_are_told_where_the_last_stage_starts(tmp_path):
+def test_the_batches_are_told_where_each_stage_starts(tmp_path):
     task = ToyTask(batch_norm=False)
     task.stages.insert(0, TrainingStage("first", task.stages[0].make_model, fraction=0.4))
     with mock.patch.object(task, "batches", wraps=task.batches) as batches:
         run_toy(tmp_path, steps=8, task=task)
-    assert batches.call_args_list[0] == mock.call(4, 0, 0, mock.ANY, 3)
+    assert batches.call_args_list[0] == mock.call(4, 0, 0, mock.ANY, [0, 3])

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advrobust.classification import CleanTraining
-from keras_advrobust.distributed import worker_share
+from keras_advrobust.distributed import worker_shard
 from keras_advrobust.interfaces import TrainingInputs, TrainingStage
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.training import Optimization, train
@@ -49,9 +49,9 @@ class ToyTask:
     def inputs(self):
         return TrainingInputs([], [])
 
-    def batches(self, batch_size, seed, first_step, context=None, last_stage_start=0):
+    def batches(self, batch_size, seed, first_step, context=None, stage_starts=(0,)):
         samples = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).repeat()
-        samples, size = worker_share(samples.skip(first_step * batch_size), batch_size, context)
+        samples, size = worker_shard(samples.skip(first_step * batch_size), batch_size, context)
         return samples.batch(size, drop_remainder=True)
 
     def validate(self):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification.data.augmentation import Example, SampleAugmentation
 from keras_advrobust.classification.data.samples import SliceSet
-from keras_advrobust.distributed import worker_share
+from keras_advrobust.distributed import worker_shard
 
 _NOT_STORED = -1
 
@@ -63,7 +63,7 @@ def training_batches(
 
     samples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_samples).skip(already_seen)
     samples = tf.data.Dataset.zip(tf.data.Dataset.counter(first_position), samples)
-    samples, batch_size = worker_share(samples, batch_size, context)
+    samples, batch_size = worker_shard(samples, batch_size, context)
     return (
         samples.map(prepare, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
         .batch(batch_size, drop_remainder=True)

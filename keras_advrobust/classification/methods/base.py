@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_advrobust import distributed
 from keras_advrobust.attacks.base import check_epsilon
 from keras_advrobust.attacks.signed_gradient import (
-    LEVEL,
+    EPSILON_UNIT,
     Objective,
     project,
     run_pgd,
@@ -198,7 +198,7 @@ class MultiStepMethod(TrainingMethod):
     @property
     def eps(self) -> float:
         """`epsilon` on the images' [0, 1] scale."""
-        return self.epsilon * LEVEL
+        return self.epsilon * EPSILON_UNIT
 
     def pgd_attack(
         self, objective: Objective, images: tf.Tensor, start: tf.Tensor, **options: Any
@@ -208,7 +208,7 @@ class MultiStepMethod(TrainingMethod):
         if self.attack_ramp_steps:
             added = (steps - 1) * self.steps_taken() // self.attack_ramp_steps
             steps = tf.minimum(1 + added, steps)
-        options = {"radius": self.eps, "step_size": self.step_size * LEVEL, **options}
+        options = {"radius": self.eps, "step_size": self.step_size * EPSILON_UNIT, **options}
         return run_pgd(objective, images, start, steps=steps, **options)
 
 

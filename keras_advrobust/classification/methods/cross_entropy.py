@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_advrobust.attacks.base import check_epsilon
-from keras_advrobust.attacks.signed_gradient import LEVEL, run_pgd
+from keras_advrobust.attacks.signed_gradient import EPSILON_UNIT, run_pgd
 from keras_advrobust.classification.methods.base import (
     MultiStepMethod,
     Samples,
@@ -64,7 +64,7 @@ class FastAdversarialTraining(CleanTraining):
         return super().sample_losses(samples._replace(images=adversarial), tape)
 
     def attack(self, samples: Samples) -> tf.Tensor:
-        eps = self.epsilon * LEVEL * self.ramp(self.epsilon_ramp_steps)
+        eps = self.epsilon * EPSILON_UNIT * self.ramp(self.epsilon_ramp_steps)
         return run_pgd(
             lambda candidates: cross_entropy(samples.targets, self.attack_logits(candidates)),
             samples.images,

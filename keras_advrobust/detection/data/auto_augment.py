@@ -91,7 +91,9 @@ def _warp(image: tf.Tensor, boxes: tf.Tensor, matrix: tf.Tensor, shift: tf.Tenso
     offset = tf.linalg.matvec(inverse, 0.5 - shift) - 0.5
     rows = tf.concat([inverse[::-1, ::-1], offset[::-1, None]], 1)
     transform = tf.concat([tf.reshape(rows, [6]), tf.zeros(2)], 0)
-    warped = model_garden_augment().transform(image, transform, fill_mode="constant", fill_value=_GREY)
+    warped = model_garden_augment().transform(
+        image, transform, fill_mode="constant", fill_value=_GREY
+    )
     corners = tf.gather(boxes, [[0, 1], [0, 3], [2, 1], [2, 3]], axis=1)
     corners = tf.einsum("ij,ncj->nci", matrix, corners) + shift
     corners = tf.minimum(tf.maximum(corners, 0.0), _size(image))

@@ -14,7 +14,7 @@ from keras_advrobust.detection.data.mosaic import TILES, Tile, assemble, plan_ti
 from keras_advrobust.detection.data.photometric import random_photometric
 from keras_advrobust.detection.data.samples import DetectionSet
 from keras_advrobust.detection.models.network import DetectionNetwork
-from keras_advrobust.distributed import worker_share
+from keras_advrobust.distributed import worker_shard
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.images import decode_image
 
@@ -164,7 +164,7 @@ def training_batches(
     samples = tf.data.Dataset.counter(first_epoch).flat_map(read_epoch)
     if augment.mosaic:
         samples = samples.batch(TILES, drop_remainder=True)
-    samples, batch_size = worker_share(samples, batch_size, context)
+    samples, batch_size = worker_shard(samples, batch_size, context)
     return (
         samples.map(prepare, num_parallel_calls=tf.data.AUTOTUNE)
         .batch(batch_size, drop_remainder=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_advrobust.attacks.signed_gradient import LEVEL, signed_step
+from keras_advrobust.attacks.signed_gradient import EPSILON_UNIT, signed_step
 from keras_advrobust.detection.methods.det_advprop import DetAdvProp
 from keras_advrobust.layers import fused, rng
 from keras_advrobust.layers.recomputation import recomputing
@@ -24,7 +24,7 @@ class AttackProbe:
     def measure(self, images: tf.Tensor, targets: Any) -> dict[str, tf.Tensor]:
         """Returns the adversarial `images`, and the relative loss increase by attack and noise."""
         model, attack = self._model, self._model.attacks[0]
-        seeds, eps = model.sample_seeds(images), attack.epsilon * LEVEL
+        seeds, eps = model.sample_seeds(images), attack.epsilon * EPSILON_UNIT
         with fused.fast_gradients(), recomputing(model.recompute):
             result = attack(model.network, model.detection_loss, images, targets, seeds)
             noise = rng.normal(rng.fold_in(seeds, 1), images.shape[1:])

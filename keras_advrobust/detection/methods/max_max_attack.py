@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_advrobust.attacks.base import check_epsilon
 from keras_advrobust.attacks.signed_gradient import (
-    LEVEL,
+    EPSILON_UNIT,
     count_lost_gradients,
     record_lost_gradients,
     run_pgd,
@@ -21,7 +21,8 @@ from keras_advrobust.detection.anchors import BACKGROUND
 from keras_advrobust.errors import UserError
 from keras_advrobust.layers import norm_mode
 from keras_advrobust.layers.split_batch_norm import is_synchronized
-from keras_advrobust.utils.runtime import noinline_function, with_dependencies
+from keras_advrobust.utils.private_api import noinline_function
+from keras_advrobust.utils.runtime import with_dependencies
 from keras_advrobust.utils.validation import require_count
 
 ADVERSARIAL = "adversarial"
@@ -106,7 +107,7 @@ class MaxMaxAttack:
         del tape  # frees the activations when run eagerly
 
         def make_candidate(name: str, gradient: tf.Tensor) -> tf.Tensor:
-            eps = self.epsilon * LEVEL
+            eps = self.epsilon * EPSILON_UNIT
             first = signed_step(images, gradient, eps / self.steps, images, eps)
             if self.steps == 1:
                 return first
