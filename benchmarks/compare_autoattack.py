@@ -17,7 +17,7 @@ import keras
 import numpy as np
 from absl import app, flags
 from autoattack_case import SIZE, DataSet, digits, write_case
-from compare_with_peer import contenders, figures_of
+from compare_with_peer import contenders, timings_of
 
 PEER_PYTHON = flags.DEFINE_string("peer_python", None, "Python with pyautoattack.", required=True)
 ONLY = flags.DEFINE_list("only", None, "The data sets to run, by name. The default is all.")
@@ -47,7 +47,7 @@ def compare(data: DataSet) -> dict[str, Any]:
         clean = write_case(data, Path(folder))
         arguments = "autoattack", f"--data={folder}", "--batch=250", "--repeats=0"
         robust = {
-            side: figures_of([*commands[side], *arguments])["robust_accuracy"]
+            side: timings_of([*commands[side], *arguments])["robust_accuracy"]
             for side in ("ours", "peer")
         }
     return {"data": data.name, "epsilon": data.epsilon, "clean": clean, **robust}

@@ -33,13 +33,13 @@ from keras_advrobust.io.images import decode_image, list_images, read_image
 
 PEER_PYTHON = flags.DEFINE_string("peer_python", None, "Python with the peer.", required=True)
 PHOTOS = flags.DEFINE_string("photos", None, "speed, pixels: a folder of photographs.")
-SEEDS = flags.DEFINE_integer("seeds", 40, "pixels: the draws of each random corruption.")
+SEEDS = flags.DEFINE_integer("seeds", 40, "pixels: the seeds for each random corruption.")
 MODEL_DIR = flags.DEFINE_string("model_dir", None, "mpc: a detector's run folder.")
 DATA = flags.DEFINE_string("data", None, "mpc: a detection data set.")
 SPLIT = flags.DEFINE_string("split", None, "mpc: its split.")
 MAX_IMAGES = flags.DEFINE_integer("max_images", 3, "How many images to use.")
 
-CELLS = list(itertools.product(NAMES, SEVERITIES))
+CONDITIONS = list(itertools.product(NAMES, SEVERITIES))
 
 Corrupter = Callable[[np.ndarray, str, int, int], tuple[np.ndarray, float]]
 """Takes the arguments of `corrupt`. Returns the image and the CPU seconds taken."""
@@ -60,7 +60,7 @@ def compare_speed(sides: Sequence[Corrupter]) -> bool:
     images = [cv2.resize(photo, (640, 480)) for photo in photos()]
     seconds = np.array(
         [
-            [[side(image, *cell, seed)[1] for cell in CELLS] for side in sides]
+            [[side(image, *each, seed)[1] for each in CONDITIONS] for side in sides]
             for seed, image in enumerate([images[0], *images])
         ]
     )[1:].mean(axis=0)
@@ -77,9 +77,9 @@ def compare_pixels(sides: Sequence[Corrupter]) -> bool:
         return cv2.absdiff(*(side(image, name, severity, 0)[0] for side in sides)).mean()
 
     def spreads_apart(image: np.ndarray, name: str, severity: int) -> float:
-        draws = range(SEEDS.value)
+        seeds = range(SEEDS.value)
         own, peer = (
-            np.array([error_statistics(image, side(image, name, severity, n)[0]) for n in draws])
+            np.array([error_statistics(image, side(image, name, severity, n)[0]) for n in seeds])
             for side in sides
         )
         return np.max(np.abs(own.mean(axis=0) - peer.mean(axis=0)) / peer.std(axis=0, ddof=1))

@@ -22,7 +22,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 COLUMNS = "Workload", "Against", "Seconds", "Its seconds", "Times as fast", "Peak GB", "Its peak"
 
-Figures = dict[str, Any]
+Timings = dict[str, Any]
 
 
 def contenders(peer_python: str) -> dict[str, list[str]]:
@@ -35,7 +35,7 @@ def contenders(peer_python: str) -> dict[str, list[str]]:
     }
 
 
-def figures_of(command: list[str]) -> Figures:
+def timings_of(command: list[str]) -> Timings:
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     output = subprocess.check_output(command, text=True, env={**os.environ, "PYTHONPATH": path})
     return json.loads(output.splitlines()[-1])
@@ -57,11 +57,11 @@ def _command(rival: str, workload: str, flags: list[str], peer_python: str) -> l
     return [first, *rest, workload, *flags]
 
 
-def _seconds(rounds: list[Figures]) -> list[float]:
-    return [figures["median_s"] or figures["first_s"] for figures in rounds]
+def _seconds(rounds: list[Timings]) -> list[float]:
+    return [timings["median_s"] or timings["first_s"] for timings in rounds]
 
 
-def _compared(ours: list[Figures], theirs: list[Figures]) -> list[str]:
+def _compared(ours: list[Timings], theirs: list[Timings]) -> list[str]:
     """The cells: medians over the rounds, each with its range in brackets."""
     our_times, their_times = _seconds(ours), _seconds(theirs)
     ratios = [their / our for our, their in zip(our_times, their_times, strict=True)]
@@ -83,10 +83,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
     rivals = options.against or ["peer"]
-    results: dict[str, list[Figures]] = {name: [] for name in ("ours", *rivals)}
+    results: dict[str, list[Timings]] = {name: [] for name in ("ours", *rivals)}
     for _ in range(options.rounds):
         for name, rounds in results.items():
-            rounds.append(figures_of(_command(name, options.workload, flags, options.peer_python)))
+            rounds.append(timings_of(_command(name, options.workload, flags, options.peer_python)))
             print(name, json.dumps(rounds[-1]), file=sys.stderr)
     print(table_head(*COLUMNS))
     title = f"`{shlex.join([options.workload, *flags])}`"

@@ -1,6 +1,6 @@
 """The imagecorruptions-imaug side of compare_corruptions.py, and how the two are compared.
 
-Run as a script, it answers each pickled call on its input with the image and the seconds taken.
+Run as a script, it replies to each pickled call on its input with the image and the seconds taken.
 """
 
 import contextlib
@@ -40,14 +40,14 @@ def error_statistics(clean: np.ndarray, corrupted: np.ndarray) -> list[float]:
 
 def main() -> None:
     cv2.setNumThreads(1)
-    answers = sys.stdout.buffer
+    replies = sys.stdout.buffer
     with contextlib.redirect_stdout(sys.stderr):
         while sys.stdin.buffer.peek():  # type: ignore[union-attr]
             arguments = pickle.load(sys.stdin.buffer)
             started = time.process_time()
             image = peer_corrupt(*arguments)
-            pickle.dump((image, time.process_time() - started), answers)
-            answers.flush()
+            pickle.dump((image, time.process_time() - started), replies)
+            replies.flush()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from compare_with_peer import ROOT, figures_of, table_head, table_row
+from compare_with_peer import ROOT, table_head, table_row, timings_of
 
 from keras_advrobust.utils.timing import peak_mb
 
@@ -60,13 +60,13 @@ def both_ways(command: list[str], job: list[str]) -> Iterator[Cells]:
 
 
 def det_advprop_step(flags: list[str], _: Path) -> Iterator[Cells]:
-    figures = figures_of([*tool("benchmark", batch=1, repeats=1), "det_advprop", *flags])
-    first, peak = figures["first_s"], figures["peak_mb"] / 1024
-    yield "first step, batch 1", f"{first:.1f}", f"{peak:.1f}", f"{figures['median_s']:.2f}"
+    timings = timings_of([*tool("benchmark", batch=1, repeats=1), "det_advprop", *flags])
+    first, peak = timings["first_s"], timings["peak_mb"] / 1024
+    yield "first step, batch 1", f"{first:.1f}", f"{peak:.1f}", f"{timings['median_s']:.2f}"
 
 
 def training(options: argparse.Namespace, out: Path) -> Iterator[Cells]:
-    """D0 with Det-AdvProp at batch 4. Both ways leave TensorBoard events, which tell the times."""
+    """D0 with Det-AdvProp at batch 4. Both ways leave TensorBoard events, which hold the times."""
     params = f"STEPS={STEPS}", "BATCH_SIZE=4", f"BACKBONE_WEIGHTS={options.weights!r}"
     train = tool("train", gin_file="d0_ntg.gin", data=options.boxes, model_dir=out / "command")
     ways = {
@@ -76,7 +76,7 @@ def training(options: argparse.Namespace, out: Path) -> Iterator[Cells]:
     for way, command in ways.items():
         started = time.time()
         _, peak = seconds_and_peak(command)
-        steps = figures_of(python_job("step_times", out / way / "train"))
+        steps = timings_of(python_job("step_times", out / way / "train"))
         first, further = steps["first_ended_at"] - started, steps["median_s"]
         yield f"{way}, to the end of its first step", f"{first:.1f}", peak, f"{further:.2f}"
 

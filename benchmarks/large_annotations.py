@@ -85,14 +85,14 @@ def _peak_mb() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shares", default="0.1,1", help="Sizes, as multiples of COCO's.")
-    for share in map(float, parser.parse_args().shares.split(",")):
+    for scale in map(float, parser.parse_args().shares.split(",")):
         # A fresh process for each step, so that one's peak memory does not hide another's.
         pool = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
         with pool, tempfile.TemporaryDirectory() as folder:
-            for split, part in ("train", share), ("val", share * 5000 / IMAGES):
+            for split, part in ("train", scale), ("val", scale * 5000 / IMAGES):
                 counts = round(part * IMAGES), round(part * BOXES)
                 pool.apply(write_set, (Path(folder), split, *counts))
-            print(json.dumps({"share": share} | pool.apply(measure, (Path(folder),))), flush=True)
+            print(json.dumps({"share": scale} | pool.apply(measure, (Path(folder),))), flush=True)
 
 
 if __name__ == "__main__":

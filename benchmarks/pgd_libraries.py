@@ -67,8 +67,8 @@ def main() -> None:
     images = tf.random.uniform([options.batch, *network.input_shape[1:]])
     model = tf.function(network) if options.graph else network
     attack = LIBRARIES[options.library](model, images, tf.argmax(network(images), 1))
-    figures = time_step(lambda: {"images": len(attack())}, options.repeats)
-    print(json.dumps({**vars(options), **figures}))
+    timings = time_step(lambda: {"images": len(attack())}, options.repeats)
+    print(json.dumps({**vars(options), **timings}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""All that the training loop and the commands know of a task."""
+"""The interfaces through which training, evaluation, prediction and the export use a task."""
 
 import contextlib
 import dataclasses
@@ -18,30 +18,37 @@ from keras_advrobust.step import TrainingStep
 from keras_advrobust.utils.terminal import Progress
 
 Metrics = dict[str, Any]
-"""The content of metrics.json: nested objects that end in fractions of 1, or in None."""
+"""The content of metrics.json: nested dicts whose leaves are fractions of 1, or None."""
+
+InputContext: TypeAlias = tf.distribute.InputContext
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalSpec:
-    """How a task is scored and attacked."""
+    """How a task is scored, attacked and described in the report."""
 
-    scores: Sequence[str]  # the figures that get intervals; the first is the main one
+    scores: Sequence[str]  # the metrics that get confidence intervals; the first is the main one
     attacks: Collection[str]
-    epsilon: float  # the default budget, in 8-bit levels
+    epsilon: float  # the default, in units of 1/255
+    gallery_note: str  # explains the gallery's pictures
     default_attacks: Sequence[str] = ()
-    cheap_attack: str | None = None  # if chosen, also runs on corrupted images and other budgets
-    reports_errors: bool = False  # CCE and ACE, as well as mPC
-    options: Collection[str] = ()  # which of `window` and `queries` apply
+    cheap_attack: str | None = None  # if chosen, also runs on corrupted images and other epsilons
+    reports_errors: bool = False  # whether to report CCE and ACE as well as mPC
+    options: Collection[str] = ()  # the names of the `Request.task_options` that it accepts
+    # Maps a data set's name and clean metrics to a caveat on reading them, or to None.
+    caveat: Callable[[str, Metrics], str | None] = lambda name, metrics: None
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalData:
+    """A data set to evaluate on."""
+
     path: str | Path
     split: str | None = None
     images: Path | None = None
-    trained_on: Collection[str] = ()  # see `input_keys`
-    window: str | tuple[float, float] | None = None
+    trained_on: Collection[str] = ()  # see `io.input_keys`
     validated_on: Collection[str] = ()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # see `EvalSpec.options`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +58,23 @@ class Condition:
     corruption: str | None = None
     severity: int = 0
     attack: str | None = None
-    epsilon: float = 0.0  # in 8-bit levels
-    steps: int | None = None  # None is the attack's own number, here and in `queries`
+    epsilon: float = 0.0  # in units of 1/255
+    steps: int | None = None  # None uses the attack's default, here and in `queries`
     queries: int | None = None
 
     def seed(self, image_key: str) -> list[int]:
-        """Follows the image, so that any model and any subset meet the same noise."""
+        """A seed for one image, so that it gets the same noise for any model and in any subset."""
         return list(f"{image_key} {self.corruption} {self.severity}".encode())
 
     @property
     def attack_label(self) -> str:
-        """The attack as it is run, without its budget."""
-        return attack_title(str(self.attack), self.steps, self.queries)
+        """The attack's display name, with any non-default settings but without epsilon."""
+        counts = (self.steps, "step", "steps"), (self.queries, "query", "queries")
+        changes = ", ".join(f"{n} {one if n == 1 else many}" for n, one, many in counts if n)
+        if self.attack == "autoattack":  # the plain name implies the published settings
+            return f"Non-standard AutoAttack ({changes})" if changes else "AutoAttack"
+        method, dash, variant = str(self.attack).replace("_", "-").partition("-")
+        return method.upper() + dash + variant + (f" ({changes})" if changes else "")
 
     def __str__(self) -> str:
         corruption = self.corruption and f"{self.corruption.replace('_', ' ')} {self.severity}"
@@ -70,37 +82,31 @@ class Condition:
         return ", ".join(filter(None, [corruption, attack])) or "clean"
 
 
-def attack_title(name: str, steps: int | None = None, queries: int | None = None) -> str:
-    """`steps` and `queries` are given where they are not the attack's standard ones."""
-    counts = (steps, "step", "steps"), (queries, "query", "queries")
-    changes = ", ".join(f"{n} {one if n == 1 else many}" for n, one, many in counts if n)
-    if name == "autoattack":  # the bare name stands for fixed settings
-        return f"Non-standard AutoAttack ({changes})" if changes else "AutoAttack"
-    method, dash, variant = name.replace("_", "-").partition("-")
-    return method.upper() + dash + variant + (f" ({changes})" if changes else "")
-
-
 @dataclasses.dataclass(frozen=True)
 class EvalResult:
-    figures: Metrics
-    # From how often each image counts, float32 [R, images], to each of the task's scores [R].
-    reweigh: Callable[[np.ndarray], Mapping[str, np.ndarray]]
+    """One model's result under one condition."""
+
+    metrics: Metrics
+    # For the bootstrap: maps image weights, float32 [R, images], to each of `EvalSpec.scores` [R].
+    weighted_scores: Callable[[np.ndarray], Mapping[str, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Panel:
-    """An image as the model saw it in one cell, with the model's answer."""
+class GalleryItem:
+    """An image as the model saw it under one condition, with the model's prediction."""
 
-    title: str  # the file, and the truth about it
+    title: str  # the file's name, and its label if it has just one
     pictures: Sequence[Image.Image]
-    answer: str
-    is_right: bool | None = None
+    prediction: str
+    is_correct: bool | None = None
 
 
 class Evaluator(Protocol):
+    """Scores one model on one data set, under any condition."""
+
     @property
     def keys(self) -> Sequence[str]:
-        """Each image's identity, which does not depend on the model."""
+        """An id for each image, which does not depend on the model."""
 
     @property
     def groups(self) -> Sequence[str]:
@@ -115,30 +121,27 @@ class Evaluator(Protocol):
         """What reading the data left out or assumed, and any leak from the model's own data."""
 
     def subset(self, indices: Sequence[int]) -> "Evaluator":
-        """The images at the ascending `indices`."""
+        """An evaluator of the images at the ascending `indices`."""
 
-    def contents(self) -> Iterator[bytes]:
-        """Everything about the data that a score depends on, every file's bytes included."""
+    def cache_key_parts(self) -> Iterator[bytes]:
+        """Everything about the data that a score depends on, including every file's bytes."""
 
-    def score(self, cell: Condition, progress: Progress) -> EvalResult: ...
+    def score(self, condition: Condition, progress: Progress) -> EvalResult: ...
 
-    def illustrate(self, cell: Condition) -> list[Panel]:
-        """One panel for each image."""
+    def gallery_items(self, condition: Condition) -> list[GalleryItem]:
+        """One item for each image."""
 
     def check_masking(self, epsilon: float, attacks: Metrics, progress: Progress) -> Metrics:
-        """Further entries for metrics.json on whether `attacks`' figures can be trusted."""
-
-
-InputContext: TypeAlias = tf.distribute.InputContext
+        """Entries for metrics.json on gradient masking, given each attack's metrics by name."""
 
 
 @dataclasses.dataclass
 class Prediction:
-    """The answer for an input, or for one frame of a video."""
+    """The prediction for an input file, or for one frame of a video."""
 
     path: Path
     record: dict[str, Any]  # goes to predictions.json; for a bad file, it holds only `error`
-    draw: Callable[[], Image.Image] | None = None  # the input, annotated with the answer
+    draw: Callable[[], Image.Image] | None = None  # returns the input, annotated
     frame: Frame | None = None
 
 
@@ -148,7 +151,8 @@ class Signature:
 
     function: Callable[[tf.Tensor], dict[str, tf.Tensor]]
     spec: tf.TensorSpec
-    compared: Sequence[str]  # the outputs that rounding errors can change only slightly
+    example: tf.Tensor  # an input for the server's warm-up, and for checking the export
+    compared_outputs: Sequence[str]  # those that rounding errors can change only slightly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,9 +160,9 @@ class TrainingStage:
     """A part of a run, with an optimizer and a learning-rate schedule of its own."""
 
     name: str
-    make_model: Callable[[int], TrainingStep]  # given the stage's steps
+    make_model: Callable[[int], TrainingStep]  # takes the stage's number of steps
     fraction: float = 1.0  # of the run's steps
-    rate_factor: float = 1.0
+    rate_factor: float = 1.0  # multiplies the learning rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +178,7 @@ class Predictor(Protocol):
     """A trained network with its classes, preprocessing and postprocessing."""
 
     network: keras.Model
-    trained_on: set[str]  # see `input_keys`
+    trained_on: set[str]  # see `io.input_keys`
     validated_on: set[str]
 
     def metadata(self) -> dict[str, Any]:
@@ -188,10 +192,10 @@ class Predictor(Protocol):
         """Lists what `predict_files` can read at or under `path`: at least one input."""
 
     def predict_files(self, paths: Sequence[Path]) -> Iterator[Prediction]:
-        """The answers in order, made as they are asked for."""
+        """Yields the predictions in order, computing them lazily."""
 
     def signatures(self) -> Mapping[str, Signature]:
-        """With the default signature first."""
+        """The SavedModel's signatures by name, with the default one first."""
 
 
 class Task(Protocol):
@@ -199,10 +203,10 @@ class Task(Protocol):
 
     stages: Sequence[TrainingStage]
     predictor: Predictor  # holds the network that the stages train
-    backbone_variables: Sequence[keras.Variable]  # may train at a lower rate
-    early_variables: Sequence[keras.Variable]  # those of them nearest the image, likewise
+    backbone_variables: Sequence[keras.Variable]  # may train at a lower learning rate
+    early_variables: Sequence[keras.Variable]  # those of the backbone's first layers, likewise
     training_size: int
-    score_path: Sequence[str]  # where `validate` puts the figure that selects the best weights
+    score_path: Sequence[str]  # the keys in `validate`'s result of the metric to maximise
 
     def choices(self) -> dict[str, Any]:
         """What the task took from its data and a resumed run must keep, as JSON values."""
@@ -210,7 +214,7 @@ class Task(Protocol):
     def restore(
         self, choices: Mapping[str, Any], trained_on: Collection[str], validated_on: Collection[str]
     ) -> None:
-        """Takes on a stored run's choices, which may be empty, and the splits that it had."""
+        """Restores a stored run's `choices`, which may be empty, and its splits."""
 
     def inputs(self) -> TrainingInputs: ...
 
@@ -222,7 +226,7 @@ class Task(Protocol):
         context: InputContext | None = None,
         stage_starts: Sequence[int] = (0,),
     ) -> tf.data.Dataset:
-        """The endless training batches from `first_step` on: whole, or this worker's replicas'.
+        """Endless batches from `first_step` on: global ones, or with `context`, this worker's.
 
         `stage_starts` holds each stage's first step, for a task whose input differs by stage.
         """
@@ -236,5 +240,5 @@ class Task(Protocol):
     def write_summaries(self, batch: Any) -> None:
         """Writes pictures and diagnostics to the default TensorBoard writer."""
 
-    def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:
+    def explain_read_errors(self) -> contextlib.AbstractContextManager[None]:
         """Turns a failure of `batches` into a UserError that names the file."""

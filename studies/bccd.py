@@ -99,8 +99,8 @@ def tuning(study: Study) -> None:
 def results(study: Study) -> None:
     train_all(study, TESTED)
     recipes: dict[str, list[Metrics]] = {}
-    for run, figures in study.for_each(sweep, TESTED).items():
-        recipes.setdefault(run.partition("_seed_")[0], []).append(figures)
+    for run, metrics in study.for_each(sweep, TESTED).items():
+        recipes.setdefault(run.partition("_seed_")[0], []).append(metrics)
     columns = list(recipes["vanilla"][0])
     rows = {
         name: [over_seeds([100 * seed[column] for seed in seeds]) for column in columns]

@@ -120,9 +120,9 @@ def results(study: Study) -> None:
     study.for_each(train, (run for group in GROUPS for run in runs_of(group)))
     for group, metrics in study.for_each(attack, GROUPS).items():
         rows = {}
-        for run, figures in metrics["models"].items():
-            rows[run] = accuracies(figures)
-            rows |= {f"{run} on {k}": accuracies(v) for k, v in figures.get("shifted", {}).items()}
+        for run, scores in metrics["models"].items():
+            rows[run] = accuracies(scores)
+            rows |= {f"{run} on {k}": accuracies(v) for k, v in scores.get("shifted", {}).items()}
         for run, differences in metrics["differences"].items():
             rows[f"{run} less {metrics['baseline']}"] = gains(differences)
         print_table(f"Test: {group}", TEST_COLUMNS, rows)

@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from keras_advrobust.classification.drawing import draw_panels
+from keras_advrobust.classification.drawing import draw_grid
 from keras_advrobust.detection.drawing import draw_detections
 
 
@@ -15,7 +15,7 @@ def detection(name):
 
 
 def ct_panel(name):
-    return np.asarray(draw_panels([[(name, np.zeros((4, 4, 3)))]]))
+    return np.asarray(draw_grid([[(name, np.zeros((4, 4, 3)))]]))
 
 
 @pytest.mark.parametrize("draw", [detection, ct_panel])

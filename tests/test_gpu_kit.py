@@ -60,9 +60,9 @@ def test_the_timing_pack_checks_and_times_a_step(tmp_path):
     assert "Not finished" in run(tmp_path, *flags, "--seconds=0").stderr
     finished = run(tmp_path, *flags)
     assert finished.returncode == 0, finished.stdout
-    figures = json.loads((tmp_path / "results/timing.json").read_bytes())[case.name]["ours"]
-    assert min(figures["compile_s"], figures["median_s"], figures["peak_mb"]) > 0
-    assert f"| {1000 * figures['median_s']:.1f} |" in finished.stdout
+    timings = json.loads((tmp_path / "results/timing.json").read_bytes())[case.name]["ours"]
+    assert min(timings["compile_s"], timings["median_s"], timings["peak_mb"]) > 0
+    assert f"| {1000 * timings['median_s']:.1f} |" in finished.stdout
 
 
 @needs_jax

@@ -56,14 +56,15 @@ class Experiment:
     def score(self, batch: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
         """The averaged weights' logits.
 
-        The batch is images, labels, draws in [0, 1) for PGD's start, and its share of the budget.
+        The batch is images, labels, noise in [0, 1) for PGD's start, and a fraction of epsilon.
         """
-        (images, labels, draws, share), predictor = batch, self.task.predictor
-        radius = tf.fill([images.shape[0], 1, 1, 1], share * predictor.epsilon * EPSILON_UNIT)
-        random = types.SimpleNamespace(random=lambda *_: draws)
+        (images, labels, noise, fraction), predictor = batch, self.task.predictor
+        radius = tf.fill([images.shape[0], 1, 1, 1], fraction * predictor.epsilon * EPSILON_UNIT)
+        random = types.SimpleNamespace(random=lambda *_: noise)
         with self.state.average.swapped_in():
-            found = predictor.pgd.perturb(Batch(images, labels, labels, radius), random, None)
-            logits = predictor.classifier.logits
+            attack = predictor.inference.attack("pgd")
+            found = attack.perturb(Batch(images, labels, labels, radius), random, None)
+            logits = predictor.inference.classifier.logits
             return {"clean_logits": logits(images), "attacked_logits": logits(found)}
 
 
@@ -77,7 +78,7 @@ def write_method(pack: Path, method: str, data: Path, params: Sequence[str]) -> 
         for number, (_, model, *_) in enumerate(run.state.phases)
     }
     images, labels = batch[0], tf.argmax(batch[1]["labels"], 1, tf.int32)
-    scored = images, labels, images, tf.constant(arrays.CHECKED_SHARE)  # any draws will do
+    scored = images, labels, images, tf.constant(arrays.CHECKED_FRACTION)  # any noise will do
     with without_tf32():
         score = lowering.write(folder / "score", run.score, scored)
 
@@ -126,15 +127,15 @@ def _write_data(pack: Path, run: Experiment, test: SliceSet) -> None:
 
 def write_run_folder(results: Path, method: str, folder: Path) -> None:
     """From the files that the pack's run.py wrote. The data must be where it was at the build."""
-    outcome = json.loads((results / f"{method}.json").read_bytes())
+    result = json.loads((results / f"{method}.json").read_bytes())
     run = RunFolder(folder)
     run.require_unused()
     with tempfile.NamedTemporaryFile("w", suffix=".gin") as file:
-        print(outcome["config"], file=file, flush=True)
+        print(result["config"], file=file, flush=True)
         experiment = Experiment([file.name], [])
     parts = [np.load(path) for path in sorted(results.glob(f"{method}_weights_*.npy"))]
     experiment.state.average.average.assign(np.concatenate(parts))
     with experiment.state.average.swapped_in():
         run.create(experiment.config, experiment.task.predictor, experiment.plan._asdict())
         run.save_model(experiment.task.predictor)
-    write_json(run.metrics, outcome["best"])
+    write_json(run.metrics, result["best"])

@@ -49,5 +49,5 @@ if __name__ == "__main__":
         ctypes.CDLL(None).mallopt(*setting)
     torch.manual_seed(0)
     options = parse_options()
-    figures = time_step(WORKLOADS[options.workload](options), options.repeats)
-    print(json.dumps({**vars(options), **figures}))
+    timings = time_step(WORKLOADS[options.workload](options), options.repeats)
+    print(json.dumps({**vars(options), **timings}))

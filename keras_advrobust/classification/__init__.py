@@ -31,7 +31,7 @@ from keras_advrobust.classification.task import ClassificationTask
 
 _METHODS = FastAdversarialTraining, AdversarialTraining, TRADES, AVmixup, HAT, FAT, AWP, MMA, SCORE
 
-# What a config can set up, each with the arguments that the code passes itself.
+# What gin can configure, each with the arguments that the code passes and a config must not set.
 CONFIGURABLE: dict[Any, tuple[str, ...]] = {
     **{method: ("network", *method.run_arguments) for method in _METHODS},
     **dict.fromkeys([APRS, AutoAugment, CutMix, CutOut, FACT, Mixup], ()),

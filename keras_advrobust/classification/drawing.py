@@ -10,7 +10,7 @@ from keras_advrobust.attacks import Classifier
 from keras_advrobust.attacks.signed_gradient import input_gradient
 from keras_advrobust.utils.fonts import text_picture
 
-_PANEL, _CAPTION = 224, 20  # pixels
+_SIDE, _CAPTION_HEIGHT = 224, 20  # pixels
 _BRIGHTEST_PERCENTILE = 99
 
 
@@ -31,17 +31,17 @@ def overlay(image: np.ndarray, saliency_map: np.ndarray) -> np.ndarray:
 
 
 def to_picture(image: np.ndarray) -> Image.Image:
-    """From [H, W, 3] in [0, 1] to a square of a size fit to look at."""
-    return Image.fromarray(np.round(255 * image).astype(np.uint8)).resize((_PANEL, _PANEL))
+    """Converts [H, W, 3] in [0, 1] to a square picture of a fixed size."""
+    return Image.fromarray(np.round(255 * image).astype(np.uint8)).resize((_SIDE, _SIDE))
 
 
-def draw_panels(rows: Sequence[Sequence[tuple[str, np.ndarray]]]) -> Image.Image:
+def draw_grid(rows: Sequence[Sequence[tuple[str, np.ndarray]]]) -> Image.Image:
     """A grid of captioned images, each [H, W, 3] in [0, 1]."""
-    sheet = Image.new("RGB", (_PANEL * len(rows[0]), (_PANEL + _CAPTION) * len(rows)))
-    for row, panels in enumerate(rows):
-        for column, (caption, image) in enumerate(panels):
-            cell = Image.new("RGB", (_PANEL, _PANEL + _CAPTION))
-            cell.paste(text_picture(caption, 12, "white", "black"), (2, 3))
-            cell.paste(to_picture(image), (0, _CAPTION))
-            sheet.paste(cell, (column * cell.width, row * cell.height))
-    return sheet
+    grid = Image.new("RGB", (_SIDE * len(rows[0]), (_SIDE + _CAPTION_HEIGHT) * len(rows)))
+    for row, tiles in enumerate(rows):
+        for column, (caption, image) in enumerate(tiles):
+            tile = Image.new("RGB", (_SIDE, _SIDE + _CAPTION_HEIGHT))
+            tile.paste(text_picture(caption, 12, "white", "black"), (2, 3))
+            tile.paste(to_picture(image), (0, _CAPTION_HEIGHT))
+            grid.paste(tile, (column * tile.width, row * tile.height))
+    return grid

@@ -1,45 +1,44 @@
-"""CT classification, as evaluation sees it."""
+"""Scores a CT classifier on a data set: clean, corrupted and attacked."""
 
 import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 from scipy.special import softmax
 
-from keras_advrobust.attacks import (
-    ATTACKS,
-    Attack,
-    AttackResult,
-    Classifier,
-    check_gradient_masking,
-)
-from keras_advrobust.classification import inference
+from keras_advrobust.attacks import ATTACKS, Attack, AttackResult, check_gradient_masking
 from keras_advrobust.classification.data.inputs import is_volume
 from keras_advrobust.classification.data.loading import OpenedInput, open_input
+from keras_advrobust.classification.data.pipeline import evaluation_batches
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.samples import Sample, SliceSet
 from keras_advrobust.classification.drawing import overlay, to_picture
-from keras_advrobust.classification.metrics import WEIGHTED_SCORES, weighted_scores
+from keras_advrobust.classification.inference import Inference
+from keras_advrobust.classification.metrics import SCORES, classification_metrics, weighted_scores
 from keras_advrobust.corruptions import corrupt
-from keras_advrobust.evaluation.batching import pixels_in
-from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, Metrics, Panel
+from keras_advrobust.evaluation.batching import pixel_count
+from keras_advrobust.interfaces import Condition, EvalResult, EvalSpec, GalleryItem, Metrics
 from keras_advrobust.io.folders import list_folder
 from keras_advrobust.io.input_keys import keys_of_path
 from keras_advrobust.io.problems import Problem
 from keras_advrobust.utils.prefetch import batched, parallel_map
 from keras_advrobust.utils.terminal import Progress
 
+_SLICES_AT_ONCE = 512  # an attack packs those that are still correct into full batches
+_SLICE_PIXELS = 512**2  # of nearly every CT scanner
+
 
 def eval_spec(epsilon: float) -> EvalSpec:
     """PGD-10 alone can overstate robustness, so the default adds APGD."""
     return EvalSpec(
-        WEIGHTED_SCORES,
+        SCORES,
         ATTACKS,
         epsilon,
+        gallery_note="Beside each is the saliency map of its predicted class.",
         default_attacks=("pgd", "apgd"),
         cheap_attack="pgd",
         reports_errors=True,
@@ -49,108 +48,117 @@ def eval_spec(epsilon: float) -> EvalSpec:
 
 @dataclasses.dataclass(frozen=True)
 class ClassificationEvaluator:
-    classifier: Classifier
-    saliency: Callable[[np.ndarray, np.ndarray], tf.Tensor]
-    slices: SliceSet
+    """The `interfaces.Evaluator` of a CT classifier."""
+
+    inference: Inference
+    dataset: SliceSet
     problems: Sequence[Problem] = ()
-    # An attack holds its graphs, so cells and subsets share these.
-    _attacks: dict[tuple, Attack] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def keys(self) -> list[str]:
         keys_of = functools.cache(keys_of_path)
-        return [f"{keys_of(x.path).named}:{x.slice_number}" for x in self.slices.samples]
+        return [f"{keys_of(x.path).named}:{x.slice_number}" for x in self.dataset.samples]
 
     @property
     def groups(self) -> list[str]:
-        return self.slices.patients
+        return self.dataset.patients
 
     @property
     def class_names(self) -> Sequence[str]:
-        return self.slices.class_names
+        return self.dataset.class_names
 
     def subset(self, indices: Sequence[int]) -> "ClassificationEvaluator":
-        return dataclasses.replace(self, slices=self.slices.subset(indices))
+        return dataclasses.replace(self, dataset=self.dataset.subset(indices))
 
-    def contents(self) -> Iterator[bytes]:
-        slices = self.slices
-        settings = slices.preprocessing.to_json(), slices.labels.tolist(), slices.studies
+    def cache_key_parts(self) -> Iterator[bytes]:
+        slices = self.dataset
+        settings = vars(slices.preprocessing), slices.labels.tolist(), slices.studies
         yield json.dumps(settings).encode()
         for path in dict.fromkeys(sample.path for sample in slices.samples):
             files = [path / name for name in list_folder(path).files] if path.is_dir() else [path]
             yield from (file.read_bytes() for file in files if file.is_file())
 
-    def score(self, cell: Condition, progress: Progress) -> EvalResult:
-        share = 0.0
+    def score(self, condition: Condition, progress: Progress) -> EvalResult:
+        logits, notes = self.predict_all(condition, progress)
+        scores = functools.partial(weighted_scores, self.dataset.labels, logits.argmax(1))
+        return EvalResult(self.metrics(logits) | ({"notes": notes} if notes else {}), scores)
 
-        def counted() -> Iterator[inference.Chunk]:
-            nonlocal share
-            for chunk in self.chunks(cell):
-                yield chunk
-                share += len(chunk[0]) / len(self.slices)
-                progress("", share)
-
-        if cell.attack:
-            result = inference.attack_chunks(
-                self._attack(cell),
-                counted(),
-                cell.epsilon,
-                lambda title, part: progress(f"({title} {part:.0%})", share),
-            )
-            logits, notes = result.logits, {"notes": result.notes}
-        else:
-            logits, notes = inference.logits_of_chunks(self.classifier, counted()), {}
-        reweigh = functools.partial(weighted_scores, self.slices.labels, logits.argmax(1))
-        return EvalResult(inference.metrics_of(logits, self.slices) | notes, reweigh)
-
-    def illustrate(self, cell: Condition) -> list[Panel]:
-        images, labels = next(self.chunks(cell))
-        if cell.attack:
-            images = self._attack(cell)(images, labels, epsilon=cell.epsilon).images
-        chances = softmax(inference.logits_of(self.classifier, images), -1)
-        answers = chances.argmax(1)
-        maps = self.saliency(images, answers).numpy()
+    def gallery_items(self, condition: Condition) -> list[GalleryItem]:
+        images, labels = next(self.batches(condition))
+        if condition.attack:
+            images = self._attack(condition)(images, labels, epsilon=condition.epsilon).images
+        probabilities = self.inference.probabilities(images)
+        predicted = probabilities.argmax(1)
+        maps = self.inference.traced_saliency(images, predicted).numpy()
         return [
-            Panel(
+            GalleryItem(
                 f"{_name(sample)}: {self.class_names[sample.label]}",
                 [to_picture(images[row]), to_picture(overlay(images[row], maps[row]))],
-                f"{self.class_names[answers[row]]} {chances[row].max():.2f}",
-                bool(answers[row] == sample.label),
+                f"{self.class_names[predicted[row]]} {probabilities[row].max():.2f}",
+                bool(predicted[row] == sample.label),
             )
-            for row, sample in enumerate(self.slices.samples)
+            for row, sample in enumerate(self.dataset.samples)
         ]
 
     def check_masking(self, epsilon: float, attacks: Metrics, progress: Progress) -> Metrics:
-        nothing, notes = np.empty(0), attacks.get("autoattack", {}).get("notes")
+        empty, notes = np.empty(0), attacks.get("autoattack", {}).get("notes")
+        sample = evaluation_batches(self.dataset.fixed_subset(_SLICES_AT_ONCE), _SLICES_AT_ONCE)
         findings = check_gradient_masking(
-            self.classifier,
-            *next(inference.chunks(self.slices.fixed_subset(inference.CHUNK))),
+            self.inference.classifier,
+            *next(sample.as_numpy_iterator()),
             epsilon=epsilon,
-            autoattack=notes and AttackResult(nothing, nothing, nothing, notes),
-            batch_size=self._batch_size,
+            autoattack=notes and AttackResult(empty, empty, empty, notes),
+            batch_size=self.inference.batch_size,
             progress=progress,
         )
         return {"masking_checks": findings}
 
-    def chunks(self, cell: Condition) -> Iterator[inference.Chunk]:
-        if not cell.corruption:
-            return inference.chunks(self.slices)
-        images = corrupted_slices(self.slices, self.keys, cell, ahead=inference.CHUNK)
-        chunks = (batched(column, inference.CHUNK) for column in (images, self.slices.labels))
-        return ((np.stack(x), np.stack(y)) for x, y in zip(*chunks, strict=True))
+    def predict_all(
+        self, condition: Condition, progress: Progress = lambda *_: None
+    ) -> tuple[np.ndarray, Metrics]:
+        """Returns the logits [slices, classes], and the attack's notes if there is an attack."""
+        logits, notes, done = [], [], 0.0
 
-    @property
-    def _batch_size(self) -> int:
-        return inference.batch_size(self.slices.preprocessing.size)
+        def attack_progress(title: str, fraction: float) -> None:
+            progress(f"({title} {fraction:.0%})", done)
 
-    def _attack(self, cell: Condition) -> Attack:
-        kind = ATTACKS[str(cell.attack)]
-        known = {field.name for field in dataclasses.fields(kind)}
-        options = {"steps": cell.steps, "queries": cell.queries}
-        given = {name: value for name, value in options.items() if name in known and value}
-        key = kind, *given.items()
-        attack = kind(self.classifier, batch_size=self._batch_size, **given)
-        return self._attacks.setdefault(key, attack)
+        for images, labels in self.batches(condition):
+            if condition.attack:
+                attack = self._attack(condition)
+                result = attack(images, labels, epsilon=condition.epsilon, progress=attack_progress)
+                notes.append(result.notes)
+            logits.append(result.logits if condition.attack else self.inference.logits(images))
+            done += len(images) / len(self.dataset)
+            progress("", done)
+        return np.concatenate(logits), _merge_notes(notes, list(map(len, logits))) if notes else {}
+
+    def batches(self, condition: Condition) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields images [N, H, W, 3] in [0, 1], corrupted but not attacked, and labels [N]."""
+        if not condition.corruption:
+            return evaluation_batches(self.dataset, _SLICES_AT_ONCE).as_numpy_iterator()
+        images = _corrupted_slices(self.dataset, self.keys, condition)
+        columns = (batched(column, _SLICES_AT_ONCE) for column in (images, self.dataset.labels))
+        return ((np.stack(x), np.stack(y)) for x, y in zip(*columns, strict=True))
+
+    def metrics(self, logits: np.ndarray) -> Metrics:
+        slices = self.dataset
+        return classification_metrics(
+            slices.labels, softmax(logits, -1), slices.class_names, slices.studies, slices.patients
+        )
+
+    def _attack(self, condition: Condition) -> Attack:
+        name = str(condition.attack)
+        return self.inference.attack(name, steps=condition.steps, queries=condition.queries)
+
+
+def _merge_notes(notes: list[Metrics], sizes: list[int]) -> Metrics:
+    """Combines an attack's notes on batches of the given sizes."""
+    accuracy_after = {
+        stage: float(np.average([part["accuracy_after"][stage] for part in notes], weights=sizes))
+        for stage in notes[0]["accuracy_after"]
+    }
+    largest = max(part["largest_perturbation"] for part in notes)
+    return notes[0] | {"largest_perturbation": largest, "accuracy_after": accuracy_after}
 
 
 def _name(sample: Sample) -> str:
@@ -158,37 +166,35 @@ def _name(sample: Sample) -> str:
     return sample.path.name + suffix
 
 
-_SLICE_PIXELS = 512**2  # of nearly every CT scanner
-
-
-def corrupted_slices(
-    slices: SliceSet, keys: Sequence[str], cell: Condition, ahead: int
+def _corrupted_slices(
+    slices: SliceSet, keys: Sequence[str], condition: Condition
 ) -> Iterator[np.ndarray]:
-    """float32 [height, width, 3] for each slice in order, with about `ahead` in the making."""
+    """Yields each slice as float32 [H, W, 3], corrupted at its original size and then resized."""
     preprocessing = slices.preprocessing
 
     def load(file: list[tuple[Sample, str]]) -> np.ndarray:
         samples = [sample for sample, _ in file]
         pixels = [
-            corrupt(image, str(cell.corruption), cell.severity, cell.seed(key))
-            for image, (_, key) in zip(_own_pixels(samples, preprocessing), file, strict=True)
+            corrupt(image, str(condition.corruption), condition.severity, condition.seed(key))
+            for image, (_, key) in zip(_original_pixels(samples, preprocessing), file, strict=True)
         ]
         return OpenedInput(samples[0].path, Preprocessing.from_pixels, pixels).images(preprocessing)
 
     pairs = zip(slices.samples, keys, strict=True)
     files = [list(group) for _, group in itertools.groupby(pairs, lambda pair: pair[0].path)]
-    loaded = parallel_map(load, files, ahead * len(files) // len(slices), _pixels_to_read)
+    ahead = _SLICES_AT_ONCE * len(files) // len(slices)
+    loaded = parallel_map(load, files, ahead, _pixels_to_read)
     return itertools.chain.from_iterable(loaded)
 
 
 def _pixels_to_read(file: list[tuple[Sample, str]]) -> int:
     """A volume is read whole, and has at least the slices up to its last one in use."""
     last, _ = file[-1]
-    return max(pixels_in(last.path), last.slice_number * _SLICE_PIXELS)
+    return max(pixel_count(last.path), last.slice_number * _SLICE_PIXELS)
 
 
 class _ToEightBits(Preprocessing):
-    """Gives uint8 at the image's own size."""
+    """Returns uint8 at the original size, as the corruptions need."""
 
     def from_pixels(self, pixels: tf.Tensor) -> tf.Tensor:
         return pixels
@@ -197,7 +203,7 @@ class _ToEightBits(Preprocessing):
         return tf.cast(tf.round(255 * tf.clip_by_value(intensities, 0, 1)), tf.uint8)
 
 
-def _own_pixels(samples: Sequence[Sample], preprocessing: Preprocessing) -> np.ndarray:
+def _original_pixels(samples: Sequence[Sample], preprocessing: Preprocessing) -> np.ndarray:
     """uint8 [samples, any height, any width, 3], for samples of one file."""
     opened = open_input(samples[0].path, preprocessing)
     by_number = dict(zip(opened.slice_numbers, opened.slices, strict=True))

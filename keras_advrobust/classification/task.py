@@ -10,20 +10,26 @@ import tensorflow as tf
 
 from keras_advrobust.attacks.base import check_epsilon
 from keras_advrobust.attacks.masking import check_constant_prediction
-from keras_advrobust.classification import inference
 from keras_advrobust.classification.data.augmentation import SampleAugmentation
 from keras_advrobust.classification.data.datasets import TrainingData, load_training_data
 from keras_advrobust.classification.data.loading import load_input
-from keras_advrobust.classification.data.pipeline import training_batches
+from keras_advrobust.classification.data.pipeline import evaluation_batches, training_batches
 from keras_advrobust.classification.data.preprocessing import Preprocessing
 from keras_advrobust.classification.data.splits import KnownSplits
+from keras_advrobust.classification.evaluator import ClassificationEvaluator
 from keras_advrobust.classification.methods.curriculum import Curriculum
 from keras_advrobust.classification.models.deit import DeiT
 from keras_advrobust.classification.models.network import AttentionNetwork
 from keras_advrobust.classification.models.visformer import Visformer
 from keras_advrobust.classification.predictor import SliceClassifier
 from keras_advrobust.errors import UserError
-from keras_advrobust.interfaces import InputContext, Metrics, TrainingInputs, TrainingStage
+from keras_advrobust.interfaces import (
+    Condition,
+    InputContext,
+    Metrics,
+    TrainingInputs,
+    TrainingStage,
+)
 from keras_advrobust.io.problems import report_problems
 from keras_advrobust.run_folder import RunFolder
 from keras_advrobust.utils.files import any_path
@@ -152,7 +158,7 @@ class ClassificationTask:
         )
 
     @contextlib.contextmanager
-    def naming_unreadable_inputs(self) -> Iterator[None]:
+    def explain_read_errors(self) -> Iterator[None]:
         try:
             yield
         except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
@@ -164,11 +170,10 @@ class ClassificationTask:
 
     def validate(self) -> Metrics:
         slices, predictor = self.validation_set, self.predictor
-        logits = inference.logits_of_chunks(predictor.classifier, inference.chunks(slices))
-        attacked = inference.attack_chunks(
-            predictor.pgd, inference.chunks(slices), predictor.epsilon, lambda *_: None
-        )
-        clean, pgd = (inference.metrics_of(values, slices) for values in (logits, attacked.logits))
+        evaluator = ClassificationEvaluator(predictor.inference, slices)
+        logits, _ = evaluator.predict_all(Condition())
+        attacked, _ = evaluator.predict_all(Condition(attack="pgd", epsilon=predictor.epsilon))
+        clean, pgd = evaluator.metrics(logits), evaluator.metrics(attacked)
         collapse = check_constant_prediction(logits.argmax(1), slices.labels)
         if collapse["suspicious"]:
             name = slices.class_names[int(np.bincount(logits.argmax(1)).argmax())]
@@ -187,7 +192,8 @@ class ClassificationTask:
         }
 
     def write_summaries(self, batch: object) -> None:
-        images, _ = next(inference.chunks(self.validation_set.fixed_subset(_SUMMARY_IMAGES)))
+        slices = self.validation_set.fixed_subset(_SUMMARY_IMAGES)
+        images, _ = next(evaluation_batches(slices, _SUMMARY_IMAGES).as_numpy_iterator())
         tf.summary.image("saliency", np.asarray(self.predictor.draw(images))[None])
 
     def _set_data(self, data: TrainingData) -> None:

@@ -1,6 +1,6 @@
 """The commands. Each is a module with `define_flags` and `run`, whose docstring is its help.
 
-A command imports TensorFlow only inside `run`, so that --help answers at once.
+A command imports TensorFlow only inside `run`, so that --help is fast.
 """
 
 import contextlib

@@ -25,7 +25,7 @@ _MACROS = {
     "make_network": "NETWORK",
     "synchronized_batch_norm": "SYNC_BATCH_NORM",
 }
-# Another command's flag is still the better name for these than the argument.
+# These are shown as flags even in a command that lacks them, as the hint may be about another.
 _FLAGS = "data", "images", "model_dir", "output", "split", "tfrecords", "val_data"
 
 _FREE_MEMORY = "Stop other programs that hold memory, or use a machine with more."

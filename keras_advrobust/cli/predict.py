@@ -17,7 +17,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    # A bad video gets one message of ours, in place of theirs.
+    # Silences OpenCV and FFmpeg, so that a bad video gets only our own message.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     from keras_advrobust.prediction import write_predictions

@@ -24,15 +24,15 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
 
 
 def print_evaluation(evaluation: "Evaluation") -> None:
-    """The report's tables, with the headline last, where it stays in view."""
+    """Prints the report's tables, with the headline last, where it stays in view."""
     from keras_advrobust.reporting import tables
 
     titled = [
-        (t.title, t) for t in (*tables.all_figures(evaluation), *tables.per_class(evaluation))
+        (t.title, t) for t in (*tables.all_metrics(evaluation), *tables.per_class(evaluation))
     ]
-    for title, path in tables.grids(evaluation).items():
+    for title, path in tables.sweep_paths(evaluation).items():
         titled += [(f"{title}: {t.title}", t) for t in tables.heat_maps(evaluation, path)]
-    titled += [(t.title, t) for t in tables.budgets(evaluation)]
+    titled += [(t.title, t) for t in tables.by_epsilon(evaluation)]
     images = f"{tables.first_model(evaluation)['images']} images{tables.shifted_sizes(evaluation)}"
     titled.append((f"Headline: {images}, with 95% intervals", tables.headline(evaluation)))
     for title, table in titled:
@@ -41,5 +41,5 @@ def print_evaluation(evaluation: "Evaluation") -> None:
             for row in table.rows
         )
         print_table(table.header, rows, title)
-    for caution in tables.cautions(evaluation):
-        print(caution)
+    for caveat in tables.caveats(evaluation):
+        print(caveat)

@@ -13,7 +13,7 @@ from keras_advrobust.detection.models.retinanet import RetinaNet
 from keras_advrobust.detection.predictor import Detector
 from keras_advrobust.detection.task import DetectionTask
 
-# What a config can set up, each with the arguments that the code passes itself.
+# What gin can configure, each with the arguments that the code passes and a config must not set.
 CONFIGURABLE = {
     Augmentation: (),
     DetAdvProp: ("network",),

@@ -51,7 +51,7 @@ class DetectorAttack(NamedTuple):
         initial: dict[str, tf.Tensor],
         targets: Targets,
     ) -> tf.Tensor:
-        """Returns adversarial canvases [B, H, W, 3]. `initial` is a batch of `begin`'s results."""
+        """Returns adversarial canvases [B, H, W, 3]. `initial` is a batch of `initial_state`s."""
         loss, eps = LOSSES[inference.loss](), initial["eps"]
 
         def objective(candidates: tf.Tensor) -> tf.Tensor:

@@ -21,7 +21,7 @@ def place_on_canvas(
     antialias: bool = False,
     transform: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> Placement:
-    """Resizes uint8 RGB [H, W, 3], keeping its shape, and pads at the bottom and right.
+    """Resizes uint8 RGB [H, W, 3], keeping its aspect ratio, and pads at the bottom and right.
 
     Args:
         image: The image.
@@ -35,7 +35,7 @@ def place_on_canvas(
     canvas_size = tf.constant(size, tf.float32)
     image_size = tf.cast(tf.shape(image)[:2], tf.float32)
     factor = tf.reduce_min(tf.floor(zoom * canvas_size) / image_size)
-    # The nudge keeps a side that fits exactly from being rounded down by a pixel.
+    # The 0.01 keeps a side that fits exactly from being rounded down by a pixel.
     resized_size = tf.maximum(tf.floor(image_size * factor + 1e-2), 1.0)
     offset = tf.floor(tf.nn.relu(resized_size - canvas_size) * position)
     top, left = tf.unstack(tf.cast(offset, tf.int32))

@@ -9,19 +9,19 @@ from PIL import Image, ImageDraw
 
 from keras_advrobust.utils.fonts import text_picture
 
-_GOLDEN_TURN = 0.618034  # gives neighbouring class ids distant hues
+_HUE_STEP = 0.618034  # the golden ratio gives neighbouring class ids distant hues
 
 
 def draw_detections(
-    pixels: np.ndarray, detections: Sequence[Mapping[str, Any]], least_width: int = 1
+    pixels: np.ndarray, detections: Sequence[Mapping[str, Any]], min_line_width: int = 1
 ) -> Image.Image:
     """Draws what `Detector.predict` returns on uint8 RGB [H, W, 3]. `score` may be absent."""
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture)
-    unit = max(least_width, round(max(picture.size) / 400))
+    unit = max(min_line_width, round(max(picture.size) / 400))
     for detection in reversed(detections):  # the best ends up on top
         top, left, bottom, right = detection["box"]
-        hue = detection["class_id"] * _GOLDEN_TURN % 1
+        hue = detection["class_id"] * _HUE_STEP % 1
         color = tuple(round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.65, 1))
         draw.rectangle((left, top, right, bottom), outline=color, width=unit)
         score = f" {detection['score']:.2f}" if "score" in detection else ""

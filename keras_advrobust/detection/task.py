@@ -216,7 +216,7 @@ class DetectionTask:
         settings = self.augmentation, seed, first_step, context, self.predictor.anchors_per_box
         return training_batches(self.training_set, network, size, batch_size, *settings)
 
-    def naming_unreadable_inputs(self) -> contextlib.AbstractContextManager[None]:
+    def explain_read_errors(self) -> contextlib.AbstractContextManager[None]:
         return self.training_set.explain_read_errors()
 
     def validate(self) -> Metrics:

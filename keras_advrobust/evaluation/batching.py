@@ -1,4 +1,4 @@
-"""Batch sizes for scoring. Memory grows with a batch's pixels, and no result depends on them."""
+"""Batch sizes for inference. They bound memory, which grows with pixels, and change no result."""
 
 import contextlib
 import math
@@ -11,12 +11,12 @@ from keras_advrobust.io.image_header import read_header, tiff_pixel_count
 
 
 def images_per_batch(image_size: Sequence[int], max_pixels: int, max_images: int) -> int:
-    """As many as both limits allow, and at least one."""
+    """As many images as both limits allow, and at least one."""
     return max(1, min(max_pixels // math.prod(image_size), max_images))
 
 
-def pixels_in(path: Path) -> int:
-    """By a file's header, or else its bytes. A bad file is left for its reader to name."""
+def pixel_count(path: Path) -> int:
+    """Estimates it from the header, or else the file's size. The reader reports any bad file."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         with contextlib.suppress(UserError):
             return math.prod(read_header(file).size)

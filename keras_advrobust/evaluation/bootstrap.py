@@ -1,8 +1,8 @@
 """A paired bootstrap over images or patients.
 
-The resamples depend on the test set alone, so those of any two cells or models pair up. A score is
-kept as a float array: its value, then its value in each resample. Means, ratios and differences of
-such arrays are again such arrays, and a `Tree` is a metrics.json with them for leaves.
+The resamples depend only on the test set, so they are paired across conditions and models. A score
+is a float array: its value, and then its value in each resample. Means, ratios and differences of
+scores are such arrays too.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,57 +13,60 @@ import numpy as np
 from keras_advrobust.interfaces import EvalResult, Metrics
 
 RESAMPLES = 1000
-_BLOCK = 50  # resamples in memory at once
+_RESAMPLES_AT_ONCE = 50
 
-Tree = dict[str, Any]
+Sampled = dict[str, Any]
+"""Metrics in the layout of metrics.json, in which each score is such an array."""
 
 
-def resample(outcome: EvalResult, groups: Sequence[str]) -> dict[str, np.ndarray]:
+def resample(result: EvalResult, groups: Sequence[str]) -> dict[str, np.ndarray]:
     """Each score [RESAMPLES] when the groups are drawn with replacement. NaN is undefined."""
     names, group_of = np.unique(list(groups), return_inverse=True)
     random, blocks = np.random.default_rng(0), []
-    for _ in range(RESAMPLES // _BLOCK):
-        draws = random.integers(len(names), size=(_BLOCK, len(names)))
-        counts = np.array([np.bincount(row, minlength=len(names)) for row in draws], np.float32)
-        blocks.append(outcome.reweigh(counts[:, group_of]))
+    for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+        chosen = random.integers(len(names), size=(_RESAMPLES_AT_ONCE, len(names)))
+        counts = np.array([np.bincount(row, minlength=len(names)) for row in chosen], np.float32)
+        blocks.append(result.weighted_scores(counts[:, group_of]))
     scores = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-    # One group has no spread to show, which must not pass for certainty.
+    # With one group all resamples are equal, so its interval is undefined and not zero.
     return scores if len(names) > 1 else {name: row * np.nan for name, row in scores.items()}
 
 
-def values(tree: Tree) -> Metrics:
+def values(metrics: Sampled) -> Metrics:
+    """The metrics without their resamples."""
     return {
-        key: values(node) if isinstance(node, dict) else _value(node) for key, node in tree.items()
+        key: values(node) if isinstance(node, dict) else _value(node)
+        for key, node in metrics.items()
     }
 
 
-def intervals(tree: Tree) -> Metrics:
-    """The scores' 95% intervals. Where a task gives one of its own, that one stands."""
+def intervals(metrics: Sampled) -> Metrics:
+    """The scores' 95% intervals. One that the task computed itself takes precedence."""
 
-    def interval(key: str, node: Tree) -> list[float] | None:
+    def interval(key: str, node: Sampled) -> list[float] | None:
         return node.get(f"{key}_interval", _interval(node[key]))
 
-    return _at_scores(interval, tree)
+    return _map_scores(interval, metrics)
 
 
-def differences(tree: Tree, baseline: Tree) -> Metrics:
-    """The `value` and 95% `interval` of each score less the baseline's."""
+def differences(metrics: Sampled, baseline: Sampled) -> Metrics:
+    """The `value` and 95% `interval` of each score minus the baseline's."""
 
-    def difference(key: str, node: Tree, base: Tree) -> Metrics:
+    def difference(key: str, node: Sampled, base: Sampled) -> Metrics:
         gain = node[key] - base[key]
         return {"value": _value(gain), "interval": _interval(gain)}
 
-    return _at_scores(difference, tree, baseline)
+    return _map_scores(difference, metrics, baseline)
 
 
-def _at_scores(function: Callable[..., Any], tree: Tree, *others: Tree) -> Metrics:
+def _map_scores(function: Callable[..., Any], metrics: Sampled, *others: Sampled) -> Metrics:
     """Applies `function` to each score's key and parents, and drops the branches with no score."""
     result = {}
-    for key, node in tree.items():
+    for key, node in metrics.items():
         if isinstance(node, np.ndarray):
-            result[key] = function(key, tree, *others)
+            result[key] = function(key, metrics, *others)
         elif isinstance(node, dict):
-            branch = _at_scores(function, node, *(other.get(key, {}) for other in others))
+            branch = _map_scores(function, node, *(other.get(key, {}) for other in others))
             result |= {key: branch} if branch else {}
     return result
 

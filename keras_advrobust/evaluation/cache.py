@@ -1,4 +1,4 @@
-"""Finished cells on disk, each under a digest of everything that its figures depend on."""
+"""Stores each condition's result under a digest of everything that it depends on."""
 
 import contextlib
 import functools
@@ -17,10 +17,10 @@ _PRESENTATION = ("cli", "reporting")
 
 
 class ResultCache:
-    """The cells of one model on one test set. With no folder, nothing is kept."""
+    """The results of one model on one test set. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None, model: Predictor, evaluator: Evaluator) -> None:
-        self._folder = folder and folder / digest(_ingredients(model, evaluator))
+        self._folder = folder and folder / _digest(_key_parts(model, evaluator))
         self._writes = is_chief()
 
     def read(self, key: object) -> Metrics | None:
@@ -28,7 +28,7 @@ class ResultCache:
         if self._folder:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 record = json.loads((self._folder / _file_name(key)).read_bytes())
-        # If one worker scores a cell, all must join in.
+        # If one worker scores a condition, all must join in.
         return record if all(gather_from_workers(int(record is not None))) else None
 
     def write(self, key: object, record: Metrics) -> None:
@@ -36,34 +36,34 @@ class ResultCache:
             write_text(self._folder / _file_name(key), json.dumps(record))
 
 
-def digest(parts: Iterable[bytes]) -> str:
-    total = hashlib.sha256()
+def _digest(parts: Iterable[bytes]) -> str:
+    combined = hashlib.sha256()
     for part in parts:
-        total.update(hashlib.sha256(part).digest())
-    return total.hexdigest()[:24]
+        combined.update(hashlib.sha256(part).digest())
+    return combined.hexdigest()[:24]
 
 
-def is_cell_file(path: Path) -> bool:
+def is_cached_result(path: Path) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{24}/[0-9a-f]{24}\.json", f"{path.parent.name}/{path.name}"))
 
 
 def _file_name(key: object) -> str:
-    return f"{digest([repr(key).encode()])}.json"
+    return f"{_digest([repr(key).encode()])}.json"
 
 
-def _ingredients(model: Predictor, evaluator: Evaluator) -> Iterator[bytes]:
+def _key_parts(model: Predictor, evaluator: Evaluator) -> Iterator[bytes]:
     yield _source_digest().encode()
     yield json.dumps([model.metadata(), list(evaluator.keys), list(evaluator.groups)]).encode()
     yield model.network.to_json().encode()
     yield from (weight.numpy().tobytes() for weight in model.network.weights)
-    yield from evaluator.contents()
+    yield from evaluator.cache_key_parts()
 
 
 @functools.cache
 def _source_digest() -> str:
-    """An upgrade can change a figure, and a checkout can change with no new version number."""
+    """Any change of code can change a metric, even without a new version number."""
     files = sorted(_PACKAGE.rglob("*.py"))
-    return digest(
+    return _digest(
         file.read_bytes()
         for file in files
         if file.relative_to(_PACKAGE).parts[0] not in _PRESENTATION

@@ -1,7 +1,8 @@
-"""Scores cells one after another, under a progress bar, and skips those that are done."""
+"""Makes an evaluation job for each model and data set, and scores the conditions not yet cached."""
 
 import concurrent.futures
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -30,70 +31,9 @@ class EvalJob:
     evaluator: Evaluator
     available_images: int  # before `max_images`
     problems: list[str]  # what reading the set left out or assumed
-    cells: Sequence[Condition]
+    conditions: Sequence[Condition]
     cache: ResultCache
-    results: dict[Condition, bootstrap.Tree] = dataclasses.field(default_factory=dict)
-
-
-def sweep(jobs: Sequence[EvalJob]) -> None:
-    """Fills in each job's results."""
-    missing = []
-    for job in jobs:
-        for cell in job.cells:
-            if record := job.cache.read(cell):
-                job.results[cell] = _with_resamples(record)
-            else:
-                missing.append((job, cell))
-    total = sum(len(job.cells) for job in jobs)
-    if len(missing) < total:
-        log.info(f"{total - len(missing)} of the {total} cells were scored before, and are kept.")
-    # A cell is resampled on another thread, so that an accelerator can go on to the next.
-    with progress_bar(transient=True) as bar, concurrent.futures.ThreadPoolExecutor(1) as writer:
-        task = bar.add_task("Cells", total=total, completed=total - len(missing), status="")
-        filing = writer.submit(lambda: None)
-        for done, (job, cell) in enumerate(missing, total - len(missing)):
-            title = f"{job.title}: {cell}"
-
-            def progress(remark: str, share: float, done: int = done, title: str = title) -> None:
-                bar.update(task, completed=done + share, status=f"{title} {remark}")
-
-            if not console.is_terminal:
-                log.info(f"Condition {done + 1} of {total}, {title}")
-            progress("", 0)
-            outcome = job.evaluator.score(cell, progress)
-            filing.result()
-            filing = writer.submit(_file, job, cell, outcome)
-        filing.result()
-
-
-def check_masking(job: EvalJob, attacked: Sequence[Condition]) -> Metrics:
-    """The task's checks on the attacks, once their cells are scored."""
-    if not attacked:
-        return {}
-    findings = job.cache.read(attacked)
-    if findings is None:
-        figures = {str(cell.attack): bootstrap.values(job.results[cell]) for cell in attacked}
-        with titled_progress() as report:
-            findings = job.evaluator.check_masking(attacked[0].epsilon, figures, report)
-        job.cache.write(attacked, findings)
-    return findings
-
-
-def _file(job: EvalJob, cell: Condition, outcome: EvalResult) -> None:
-    resamples = bootstrap.resample(outcome, job.evaluator.groups)
-    record = {
-        "figures": outcome.figures,
-        "resamples": {name: row.tolist() for name, row in resamples.items()},
-    }
-    job.cache.write(cell, record)
-    job.results[cell] = _with_resamples(record)
-
-
-def _with_resamples(record: Metrics) -> bootstrap.Tree:
-    figures = record["figures"]
-    return figures | {
-        name: np.array([figures[name], *row], float) for name, row in record["resamples"].items()
-    }
+    results: dict[Condition, bootstrap.Sampled] = dataclasses.field(default_factory=dict)
 
 
 def make_jobs(
@@ -101,38 +41,101 @@ def make_jobs(
     max_images: int | None,
     cache: Path | None,
     data: EvalData,
-    cells: list[Condition],
+    conditions: list[Condition],
     title_suffix: str = "",
 ) -> dict[str, EvalJob]:
+    """Makes one job for each model, all on the same images."""
     evaluators = {name: model.make_evaluator(data) for name, model in models.items()}
     problems = list(dict.fromkeys(str(x) for each in evaluators.values() for x in each.problems))
     _require_comparable(evaluators, data)
     jobs = {}
     for name, whole in evaluators.items():
-        evaluator = at_most(whole, max_images)
-        kept = ResultCache(cache, models[name], evaluator)
-        jobs[name] = EvalJob(name + title_suffix, evaluator, len(whole.keys), problems, cells, kept)
+        evaluator = limit_images(whole, max_images)
+        title, results = name + title_suffix, ResultCache(cache, models[name], evaluator)
+        jobs[name] = EvalJob(title, evaluator, len(whole.keys), problems, conditions, results)
     return jobs
 
 
-def _require_comparable(evaluators: Mapping[str, Evaluator], data: EvalData) -> None:
-    (first_name, first), *others = evaluators.items()
-    for name, evaluator in others:
-        if odd := sorted(set(evaluator.class_names) ^ set(first.class_names)):
-            raise UserError(
-                f"Only one of {first_name} and {name} knows {first_few(odd)}, so their scores on "
-                f"{data.path} would not compare. Evaluate them separately."
-            )
-        if list(evaluator.keys) != list(first.keys):
-            raise UserError(
-                f"{first_name} and {name} select different images of {data.path}, so their scores "
-                "would not compare. Evaluate them separately."
-            )
+def run_jobs(jobs: Sequence[EvalJob]) -> None:
+    """Fills in each job's results."""
+    missing = []
+    for job in jobs:
+        for condition in job.conditions:
+            if record := job.cache.read(condition):
+                job.results[condition] = _with_resamples(record)
+            else:
+                missing.append((job, condition))
+    total = sum(len(job.conditions) for job in jobs)
+    if len(missing) < total:
+        log.info(f"{total - len(missing)} of the {total} conditions are already scored.")
+    # The bootstrap runs on another thread, so that an accelerator can start the next condition.
+    with progress_bar(transient=True) as bar, concurrent.futures.ThreadPoolExecutor(1) as writer:
+        task = bar.add_task("Conditions", total=total, completed=total - len(missing), status="")
+
+        def show_progress(done: int, title: str, detail: str, fraction: float) -> None:
+            bar.update(task, completed=done + fraction, status=f"{title} {detail}")
+
+        saving = writer.submit(lambda: None)
+        for done, (job, condition) in enumerate(missing, total - len(missing)):
+            title = f"{job.title}: {condition}"
+            progress = functools.partial(show_progress, done, title)
+            if not console.is_terminal:
+                log.info(f"Condition {done + 1} of {total}, {title}")
+            progress("", 0)
+            result = job.evaluator.score(condition, progress)
+            saving.result()
+            saving = writer.submit(_save_result, job, condition, result)
+        saving.result()
 
 
-def at_most(evaluator: Evaluator, count: int | None) -> Evaluator:
+def check_masking(job: EvalJob, attacked: Sequence[Condition]) -> Metrics:
+    """Runs the task's checks for gradient masking, after the attacks have been scored."""
+    if not attacked:
+        return {}
+    findings = job.cache.read(attacked)
+    if findings is None:
+        metrics = {str(each.attack): bootstrap.values(job.results[each]) for each in attacked}
+        with titled_progress() as report:
+            findings = job.evaluator.check_masking(attacked[0].epsilon, metrics, report)
+        job.cache.write(attacked, findings)
+    return findings
+
+
+def limit_images(evaluator: Evaluator, count: int | None) -> Evaluator:
     """A fixed random subset of `count` images, which contains every smaller one."""
     keys = evaluator.keys
     if count is None or count >= len(keys):
         return evaluator
     return evaluator.subset(subset_by_key(keys, count))
+
+
+def _save_result(job: EvalJob, condition: Condition, result: EvalResult) -> None:
+    resamples = bootstrap.resample(result, job.evaluator.groups)
+    record = {
+        "metrics": result.metrics,
+        "resamples": {name: row.tolist() for name, row in resamples.items()},
+    }
+    job.cache.write(condition, record)
+    job.results[condition] = _with_resamples(record)
+
+
+def _with_resamples(record: Metrics) -> bootstrap.Sampled:
+    metrics = record["metrics"]
+    return metrics | {
+        name: np.array([metrics[name], *row], float) for name, row in record["resamples"].items()
+    }
+
+
+def _require_comparable(evaluators: Mapping[str, Evaluator], data: EvalData) -> None:
+    (first_name, first), *others = evaluators.items()
+    for name, evaluator in others:
+        if unshared := sorted(set(evaluator.class_names) ^ set(first.class_names)):
+            raise UserError(
+                f"Only one of {first_name} and {name} knows {first_few(unshared)}, so their "
+                f"scores on {data.path} are not comparable. Evaluate them separately."
+            )
+        if list(evaluator.keys) != list(first.keys):
+            raise UserError(
+                f"{first_name} and {name} select different images of {data.path}, so their scores "
+                "are not comparable. Evaluate them separately."
+            )

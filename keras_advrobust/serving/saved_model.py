@@ -17,13 +17,33 @@ from keras_advrobust.interfaces import Predictor, Signature
 from keras_advrobust.io.output_folder import list_as_output
 from keras_advrobust.utils.files import clear_leftovers, scratch_folder
 
+_PYTHON_OPERATIONS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+_TOLERANCE = 1e-3  # absolute, and relative
+_NOT_EXPORTED = "Nothing was exported."
+
 Serve = Callable[[str, Mapping[str, Any]], dict[str, np.ndarray]]
-"""From a signature's name and its named inputs to its named outputs."""
+"""Maps a signature's name and its named inputs to its named outputs."""
+
+
+def export(predictor: Predictor, folder: Path) -> Path:
+    """Exports to the next version under `folder`, and returns it. A failed check writes nothing."""
+    signatures = predictor.signatures()
+    folder.mkdir(parents=True, exist_ok=True)
+    clear_leftovers(folder)
+    with scratch_folder(folder) as scratch:
+        draft = scratch / "model"
+        write_saved_model(predictor.network, signatures, draft)
+        _write_warm_up(draft, signatures)
+        require_stock_operations(draft)
+        require_agreement(draft, signatures)
+        # Listed in the version's own folder, so that the base path holds nothing but versions.
+        list_as_output(draft, {path.name for path in draft.iterdir()})
+        return publish(draft, folder)
 
 
 @contextlib.contextmanager
 def serving(saved_model: Path) -> Iterator[Serve]:
-    """On the CPU. Unlike `tf.saved_model.load`, it fails on a variable that was not saved."""
+    """Loads it on the CPU as TF Serving does, which fails on a variable that was not saved."""
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     with contextlib.closing(tf.compat.v1.Session(graph=tf.Graph(), config=config)) as session:
         with session.graph.as_default():
@@ -35,23 +55,6 @@ def serving(saved_model: Path) -> Iterator[Serve]:
             return session.run(outputs, {signature.inputs[key].name: inputs[key] for key in inputs})
 
         yield serve
-
-
-def export(predictor: Predictor, folder: Path) -> Path:
-    """Returns the new version's folder, which appears whole and checked, or not at all."""
-    signatures = predictor.signatures()
-    examples = {name: example_input(signature.spec) for name, signature in signatures.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    clear_leftovers(folder)
-    with scratch_folder(folder) as scratch:
-        draft = scratch / "model"
-        write_saved_model(predictor.network, signatures, draft)
-        write_warm_up(draft, signatures, examples)
-        require_stock_operations(draft)
-        require_agreement(draft, signatures, examples)
-        # Listed in the version's own folder, so that the base path holds nothing but versions.
-        list_as_output(draft, {path.name for path in draft.iterdir()})
-        return publish(draft, folder)
 
 
 def write_saved_model(
@@ -77,19 +80,15 @@ def publish(draft: Path, folder: Path) -> Path:
             version += 1  # another export came first
 
 
-_PYTHON_OPERATIONS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-_TOLERANCE = 1e-3  # absolute, and relative
-_REFUSED = "Nothing was exported."
-
-
 def require_stock_operations(saved_model: Path) -> None:
+    """Raises UserError if a standard TF Serving could not run the graph."""
     model = saved_model_pb2.SavedModel.FromString((saved_model / "saved_model.pb").read_bytes())
     functions = model.meta_graphs[0].graph_def.library.function
     nodes = [node for function in functions for node in function.node_def]
     if any(node.op in _PYTHON_OPERATIONS for node in nodes):
         raise UserError(
             "The model calls Python (tf.py_function or tf.numpy_function), which TF Serving "
-            f"cannot. Use TensorFlow's operations. {_REFUSED}"
+            f"cannot. Use TensorFlow's operations. {_NOT_EXPORTED}"
         )
     attributes = [item.attr for item in (*functions, *nodes)]
     if any("_XlaMustCompile" in each and each["_XlaMustCompile"].b for each in attributes) or any(
@@ -97,53 +96,38 @@ def require_stock_operations(saved_model: Path) -> None:
     ):
         raise UserError(
             "A part of the model demands XLA, which TF Serving does not run on a CPU by default. "
-            f"Remove jit_compile=True from it. {_REFUSED}"
+            f"Remove jit_compile=True from it. {_NOT_EXPORTED}"
         )
 
 
-def require_agreement(
-    saved_model: Path, signatures: Mapping[str, Signature], examples: Mapping[str, tf.Tensor]
-) -> None:
-    """Runs each signature from the files, and again on the live Keras model."""
+def require_agreement(saved_model: Path, signatures: Mapping[str, Signature]) -> None:
+    """Raises UserError unless each saved signature gives the same outputs as the Keras model."""
     with serving(saved_model) as serve:
         for name, signature in signatures.items():
-            served = serve(name, {signature.spec.name: examples[name].numpy()})
+            served = serve(name, {signature.spec.name: signature.example.numpy()})
             if errors := [error for error in served.get("error", ()) if error]:
-                raise UserError(f"{name} refuses a sound image: {errors[0].decode()} {_REFUSED}")
+                raise UserError(
+                    f"{name} refuses a valid image: {errors[0].decode()} {_NOT_EXPORTED}"
+                )
             with tf.device("CPU"):  # a GPU rounds more coarsely
-                expected = signature.function(examples[name])
-            for output in signature.compared:
+                expected = signature.function(signature.example)
+            for output in signature.compared_outputs:
                 _require_close(served[output], expected[output].numpy(), f"{output} of {name}")
 
 
 def _require_close(served: np.ndarray, expected: np.ndarray, what: str) -> None:
     if not np.isfinite(expected).all():
-        raise UserError(f"The model gives NaN or infinity in {what}. Train it again. {_REFUSED}")
+        raise UserError(
+            f"The model gives NaN or infinity in {what}. Train it again. {_NOT_EXPORTED}"
+        )
     if not np.allclose(served, expected, _TOLERANCE, _TOLERANCE):
         raise UserError(
             f"The SavedModel differs from the Keras model by {np.abs(served - expected).max():.2g} "
-            f"in {what}. Check the model for a layer that is random in inference. {_REFUSED}"
+            f"in {what}. Check the model for a layer that is random in inference. {_NOT_EXPORTED}"
         )
 
 
-_OPEN_SIZES = 1, 120, 160, 3  # batch, height, width and channels, where a signature takes any
-
-
-def example_input(spec: tf.TensorSpec) -> tf.Tensor:
-    """Blocks of random colours, so that no user's image ends up in an export."""
-    if spec.dtype == tf.string:
-        pixels = example_input(tf.TensorSpec(_OPEN_SIZES, tf.uint8))[0]
-        return tf.stack([tf.io.encode_jpeg(pixels), tf.io.encode_png(pixels[::-1, :100])])
-    shape = [size or default for size, default in zip(spec.shape, _OPEN_SIZES, strict=False)]
-    values = tf.image.resize(np.random.default_rng(0).random((1, 8, 8, 3)), shape[1:3], "nearest")
-    if spec.name == "hounsfield":
-        values = 2000 * values[..., 0] - 1000
-    return tf.cast(255 * values if spec.dtype == tf.uint8 else values, spec.dtype)
-
-
-def write_warm_up(
-    saved_model: Path, signatures: Mapping[str, Signature], examples: Mapping[str, tf.Tensor]
-) -> None:
+def _write_warm_up(saved_model: Path, signatures: Mapping[str, Signature]) -> None:
     """One request for each signature, since the server optimises each one's graph on first use."""
     path = saved_model / "assets.extra" / "tf_serving_warmup_requests"
     path.parent.mkdir()
@@ -152,5 +136,5 @@ def write_warm_up(
             entry = prediction_log_pb2.PredictionLog()
             request = entry.predict_log.request
             request.model_spec.signature_name = name
-            request.inputs[signature.spec.name].CopyFrom(tf.make_tensor_proto(examples[name]))
+            request.inputs[signature.spec.name].CopyFrom(tf.make_tensor_proto(signature.example))
             writer.write(entry.SerializeToString())

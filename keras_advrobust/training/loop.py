@@ -117,7 +117,7 @@ def train(
         if distributed.is_chief():
             run.create(config, task.predictor, record)
         execution.report(phases[-1].model, batch_size)
-        with _progress(first_step, steps) as on_step, task.naming_unreadable_inputs():
+        with _progress(first_step, steps) as on_step, task.explain_read_errors():
             trainer = Trainer(state, batches, batch_size, run, on_step)
             _train_and_validate(trainer, validator, state, run, plan, evaluations, patience)
     if state.step == first_step:

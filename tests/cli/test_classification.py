@@ -110,7 +110,7 @@ def test_dicom_nifti_and_the_hounsfield_signature_agree(
     run, index, exported, tmp_path, monkeypatch
 ):
     # A batch for each scan, since the rows of one batch may be rounded differently.
-    monkeypatch.setattr(inference, "BATCH", 3)
+    monkeypatch.setattr(inference, "_MAX_BATCH", 3)
     hounsfield = write_scan(tmp_path / "in", min(index.parent.glob("test/opacity/*.png")))
     assert (
         main(["predict", f"--model_dir={run}", f"--input={tmp_path}/in", f"--output={tmp_path}"])
@@ -145,11 +145,11 @@ def test_saved_model_cli_agrees_with_predict(run, index, exported, tmp_path):
     flags = f"--dir={exported}", "--tag_set=serve", "--signature_def=serving_default"
     files = f"--inputs=image_bytes={tmp_path}/input.npy", f"--outdir={tmp_path}"
     subprocess.run([program, "run", *flags, *files], check=True)
-    answers = list(map(keras_advrobust.load(run).predict, paths))
-    expected = [list(answer["probabilities"].values()) for answer in answers]
+    predictions = list(map(keras_advrobust.load(run).predict, paths))
+    expected = [list(prediction["probabilities"].values()) for prediction in predictions]
     np.testing.assert_allclose(np.load(tmp_path / "probabilities.npy"), expected, atol=1e-5)
     names = np.load(tmp_path / "class_name.npy", allow_pickle=True)
-    assert [name.decode() for name in names] == [answer["class_name"] for answer in answers]
+    assert [name.decode() for name in names] == [each["class_name"] for each in predictions]
 
 
 def test_a_collapse_is_reported_and_training_images_are_not_scored(

@@ -27,12 +27,12 @@ def test_two_runs_are_swept_compared_and_resumed(trained, shapes, tmp_path, monk
     assert metrics["differences"]["twin"]["corruptions"]["mean"] == {"value": 0, "interval": [0, 0]}
     curve = first["clean"]["precision_recall"]["IoU 0.5"]
     assert sum(curve) / 101 == pytest.approx(first["clean"]["AP50"], abs=1e-4)
-    report, figure = (
+    report, clean_ap = (
         (tmp_path / "report.html").read_text("utf-8"),
         f"{100 * first['clean']['AP']:.1f}",
     )
-    assert figure in report
-    assert figure in capsys.readouterr().out
+    assert clean_ap in report
+    assert clean_ap in capsys.readouterr().out
     assert "A quick look: 7 of the 12" in report
 
     def stop(*_):

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import json
 import re
 from pathlib import Path
 
@@ -9,9 +10,13 @@ import pytest
 from absl import flags
 
 import keras_advrobust
-from keras_advrobust.cli import COMMANDS, config, messages
+from keras_advrobust import attacks
+from keras_advrobust.cli import COMMANDS, config, evaluate, main, messages
+from keras_advrobust.detection import attacks as detector_attacks
 from keras_advrobust.errors import UserError
+from keras_advrobust.io.input_keys import keys_of_path
 from keras_advrobust.training import fit_to_memory
+from tests.evaluation.toys import brightness_model, write_slices
 
 PACKAGE = Path(keras_advrobust.__file__).parent
 MACROS = {
@@ -65,6 +70,33 @@ def test_the_same_error_reads_rightly_in_python_and_in_a_command(error_of, tmp_p
     assert messages.translate(str(caught.value), []).startswith("MEMORY_FACTOR must be")
     command = ["train", "--gin_file=finetune_ntg.gin", f"--model_dir={tmp_path}"]
     assert error_of(command).endswith("Give yours with --data=PATH.")
+
+
+def test_evaluate_writes_its_problems_with_flags(tmp_path, monkeypatch):
+    index, output = write_slices(tmp_path / "data", ([60, 110], [130, 200])), tmp_path / "out"
+    header, *rows = index.read_text().splitlines()
+    index.write_text("\n".join([f"{header},split", *(f"{row},test" for row in rows)]))
+    model = brightness_model(trained_on={keys_of_path(index.parent / "slice1.png").content})
+    monkeypatch.setattr(keras_advrobust, "load", lambda *_: model)
+    paths = f"--model_dir={tmp_path / 'run'}", f"--data={index}", f"--shifted={index}"
+    assert main(["evaluate", *paths, f"--output={output}", "--attacks=none"]) == 0
+    metrics = json.loads((output / "metrics.json").read_text())
+    report = (output / "report.html").read_text("utf-8")
+    for text in (
+        metrics["problems"][-1],
+        metrics["shifted"]["data/index.csv"]["problems"][-1],
+        report,
+    ):
+        assert "--split=train or --split=all" in text
+        assert "`" not in text
+
+
+def test_the_help_lists_every_attack():
+    values = flags.FlagValues()
+    evaluate.define_flags(values)
+    detector, ct = (set(re.findall(r"\w+", x)) for x in values["attacks"].help.split("For CT"))
+    assert detector - {"For", "a", "detector", "any", "of", "and"} == set(detector_attacks.ATTACKS)
+    assert ct - {"the", "default", "or", "none"} == set(attacks.ATTACKS)
 
 
 def test_no_message_outside_cli_names_a_flag_a_macro_or_a_config():

@@ -90,8 +90,8 @@ def test_a_mistake_leaves_no_name_claimed(evaluate, out, error_of):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_keeps_predict_s_finished_records(command, tmp_path, out, capsys, number):
-    def stop_twice(answered):
-        if answered == 2:
+    def stop_twice(predicted):
+        if predicted == 2:
             try:
                 send(number)
             finally:

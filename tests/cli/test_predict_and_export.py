@@ -55,7 +55,7 @@ def exported(trained, tmp_path_factory):
     return base / "10"
 
 
-def assert_same_answers(outputs, records):
+def assert_same_records(outputs, records):
     assert sum(len(record["detections"]) for record in records) > 0
     for row, record in enumerate(records):
         found = record["detections"]
@@ -82,33 +82,33 @@ def test_saved_model_cli_agrees_with_predict(exported, inputs, predictions, batc
     files = f"--inputs=image_bytes={tmp_path}/input.npy", f"--outdir={tmp_path}/out"
     subprocess.run([program, "run", *flags, *files], check=True)
     outputs = {p.stem: np.load(p, allow_pickle=True) for p in (tmp_path / "out").iterdir()}
-    assert_same_answers(outputs, records)
+    assert_same_records(outputs, records)
 
 
 def test_pixels_signature_and_python_api_agree(exported, detector, inputs, predictions):
     pixels = np.asarray(Image.open(inputs / "a.jpg"))
     outputs = tf.saved_model.load(exported).signatures["pixels"](pixels=pixels[None])
-    assert_same_answers({name: value.numpy() for name, value in outputs.items()}, predictions[:1])
+    assert_same_records({name: value.numpy() for name, value in outputs.items()}, predictions[:1])
     assert detector.predict(inputs) == predictions
 
 
-def test_the_manuals_client_gets_predicts_answers_on_awkward_images(
+def test_the_manuals_client_agrees_with_predict_on_awkward_images(
     exported, detector, inputs, tmp_path
 ):
     shown = write_awkward_images(tmp_path, Image.open(inputs / "a.jpg").resize((150, 130)))
     records = {record["file"]: record for record in detector.predict(tmp_path)}
     with manuals_client(exported) as ask:
-        refused, *answers = ask([tmp_path / name for name in ("dark16.png", *shown)])
+        refused, *responses = ask([tmp_path / name for name in ("dark16.png", *shown)])
     assert "all but black" in refused["error"]
     assert refused["num_detections"] == -1
     assert set(refused["detection_classes"]) == {-1}
     assert not np.any(refused["detection_boxes"])
     assert not any(refused["detection_scores"] + refused["detection_class_names"])
-    assert not any(answer["error"] for answer in answers)
+    assert not any(response["error"] for response in responses)
     assert "all but black" in records["dark16.png"]["error"]
-    outputs = {name: np.array([answer[name] for answer in answers]) for name in answers[0]}
+    outputs = {name: np.array([response[name] for response in responses]) for name in responses[0]}
     outputs["detection_class_names"] = np.char.encode(outputs["detection_class_names"])
-    assert_same_answers(outputs, [records[name] for name in shown])
+    assert_same_records(outputs, [records[name] for name in shown])
     for name, pixels in shown.items():
         as_seen = [found["score"] for found in detector.predict(pixels)]
         scores = [found["score"] for found in records[name]["detections"]]

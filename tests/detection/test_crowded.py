@@ -100,8 +100,7 @@ def test_the_best_threshold_keeps_every_object(detector, tmp_path):
 def test_a_model_of_crowded_data_keeps_to_100_on_sparse_data(tmp_path):
     detector = Detector(Cells(), {1: "cell"}, SIZE, max_detections=600)
     evaluator = detector.make_evaluator(EvalData(write_set(tmp_path, [93]), "all"))
-    (batch,) = evaluator.scorer.batches(evaluator.dataset, Condition())
-    assert evaluator.scorer.detect(batch)["count"].numpy().tolist() == [100]
+    assert [len(found["scores"]) for found in evaluator.predict_all(Condition())] == [100]
 
 
 def test_predict_says_once_that_the_limit_was_reached(detector, tmp_path, caplog, monkeypatch):
@@ -130,7 +129,7 @@ def test_attributes_that_are_set_later_apply(detector, tmp_path):
 
     detector.classes, detector.network = {1: "cell"}, Cells()
     detector.loss, detector.anchors_per_box = "quality", 3
-    used = detector.make_evaluator(EvalData(data, "all")).scorer.inference
+    used = detector.make_evaluator(EvalData(data, "all")).inference
     assert (used.network, used.loss, used.anchors_per_box) == (detector.network, "quality", 3)
 
     detector.max_detections = 0

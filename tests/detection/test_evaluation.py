@@ -12,7 +12,7 @@ from keras_advrobust.detection import DetectionLoss, Detector, QualityLoss, assi
 from keras_advrobust.detection.coco_classes import COCO_CHANNELS
 from keras_advrobust.detection.data.formats.base import Label, RawImage
 from keras_advrobust.detection.data.label_checks import dataset_from_files
-from keras_advrobust.detection.evaluator import Scorer, shared_classes
+from keras_advrobust.detection.evaluator import DetectionEvaluator, shared_classes
 from keras_advrobust.detection.inference import Inference
 from keras_advrobust.errors import UserError
 from keras_advrobust.interfaces import Condition, EvalData
@@ -37,8 +37,9 @@ def make_set(folder, names, images=1):
     return dataset_from_files("set", dict(enumerate(names)), raw)
 
 
-def canvases(scorer, dataset, condition):
-    return np.concatenate([batch["canvas"] for batch in scorer.batches(dataset, condition)])
+def canvases(inference, dataset, condition):
+    batches = DetectionEvaluator(inference, dataset).batches(condition)
+    return np.concatenate([batch["canvas"] for batch in batches])
 
 
 def test_voc_classes_find_their_coco_channels(tmp_path):
@@ -76,17 +77,17 @@ def test_real_voc_is_scored_on_its_20_classes_alone(shared):
     evaluator = detector.make_evaluator(EvalData(shared / "data/detection/voc2012_100", "all"))
     assert sorted(evaluator.class_names) == list(VOC_TO_COCO_ID)
     assert sum(len(image.classes) for image in evaluator.dataset.images) == 273
-    (found,) = evaluator.scorer.detect_all(evaluator.subset([0]).dataset, Condition())
+    (found,) = evaluator.subset([0]).predict_all(Condition())
     assert len(found["scores"]) == 10
     assert found["scores"].max() < 0.9
 
 
 def test_an_image_is_corrupted_alike_in_any_subset(tmp_path):
     dataset, condition = make_set(tmp_path, ["a"], images=6), Condition("gaussian_noise", 2)
-    scorer = Scorer(Inference(Patches(1), SIZE, 1, 10))
-    whole = canvases(scorer, dataset, condition)
+    inference = Inference(Patches(1), SIZE, 1, 10)
+    whole = canvases(inference, dataset, condition)
     np.testing.assert_array_equal(
-        canvases(scorer, dataset.subset([2, 5], ""), condition), whole[[2, 5]]
+        canvases(inference, dataset.subset([2, 5], ""), condition), whole[[2, 5]]
     )
     pixels = np.asarray(Image.open(tmp_path / "5.png"))
     expected = corrupt(pixels, "gaussian_noise", 2, condition.seed(dataset.images[5].key))
@@ -95,20 +96,20 @@ def test_an_image_is_corrupted_alike_in_any_subset(tmp_path):
 
 @pytest.mark.parametrize(("suffix", "terms"), [("", (0, 1)), ("_class", (0,)), ("_box", (1,))])
 @pytest.mark.parametrize(
-    ("name", "make_loss", "claims"), [("focal", DetectionLoss, 1), ("quality", QualityLoss, 3)]
+    ("name", "make_loss", "per_box"), [("focal", DetectionLoss, 1), ("quality", QualityLoss, 3)]
 )
 def test_attacks_raise_their_own_loss_and_leave_the_padding(
-    tmp_path, suffix, terms, name, make_loss, claims
+    tmp_path, suffix, terms, name, make_loss, per_box
 ):
     dataset, network = make_set(tmp_path, ["a", "b"]), Patches(2)
-    scorer, truth = Scorer(Inference(network, SIZE, 2, 10, name, claims)), dataset.images[0]
-    targets = assign_targets(network.anchors(SIZE), truth.boxes, truth.classes, claims)
+    inference, truth = Inference(network, SIZE, 2, 10, name, per_box), dataset.images[0]
+    targets = assign_targets(network.anchors(SIZE), truth.boxes, truth.classes, per_box)
 
     def loss_of(images):
         losses = make_loss()(network(images), {k: v[None] for k, v in targets.items()})
         return sum(losses[term] for term in terms)
 
-    clean = tf.constant(canvases(scorer, dataset, Condition()))
+    clean = tf.constant(canvases(inference, dataset, Condition()))
     with tf.GradientTape() as tape:
         tape.watch(clean)
         loss = loss_of(clean)
@@ -116,10 +117,10 @@ def test_attacks_raise_their_own_loss_and_leave_the_padding(
     expected[:, 8:] = 0
     condition = Condition(attack=f"fgsm{suffix}", epsilon=4)
     np.testing.assert_allclose(
-        255 * (canvases(scorer, dataset, condition) - clean), expected, atol=1e-3
+        255 * (canvases(inference, dataset, condition) - clean), expected, atol=1e-3
     )
 
-    attacked = canvases(scorer, dataset, dataclasses.replace(condition, attack=f"pgd{suffix}"))
+    attacked = canvases(inference, dataset, dataclasses.replace(condition, attack=f"pgd{suffix}"))
     assert 255 * np.abs(attacked - clean).max() == pytest.approx(4, abs=1e-3)
     np.testing.assert_array_equal(attacked[:, 8:], clean[:, 8:])
     assert loss_of(attacked) - loss > 0.9 * (loss_of(clean + expected / 255) - loss) > 0

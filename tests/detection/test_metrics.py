@@ -60,5 +60,5 @@ def test_equals_pycocotools_on_the_original_file(shared):
     evaluator.evaluate()
     evaluator.accumulate()
     evaluator.summarize()
-    figures = CocoScores(dataset, found).as_metrics()["clean"]
-    np.testing.assert_allclose([figures[name] for name in NAMES], evaluator.stats, atol=1e-6)
+    metrics = CocoScores(dataset, found).as_metrics()["clean"]
+    np.testing.assert_allclose([metrics[name] for name in NAMES], evaluator.stats, atol=1e-6)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_advrobust.classification import inference as slice_scoring
+from keras_advrobust.classification import inference as ct_inference
 from keras_advrobust.detection import Detector
-from keras_advrobust.detection import evaluator as box_scoring
+from keras_advrobust.detection import inference as detection_inference
 from tests.evaluation.toys import SIDE, SIZE, Patches, brightness_model, write_boxes, write_slices
 
 
@@ -34,12 +34,12 @@ def assert_same_metrics(actual, expected):
     [(128, 4, 4), (512, 4, 4), (640, 4, 2), (1024, 4, 1), (1536, 1, 1)],
 )
 def test_a_detectors_batches(side, clean, attacked):
-    assert box_scoring.batch_size((side, side)) == clean
-    assert box_scoring.batch_size((side, side), is_attacked=True) == attacked
+    assert detection_inference.batch_size((side, side)) == clean
+    assert detection_inference.batch_size((side, side), is_attacked=True) == attacked
 
 
 def test_a_classifiers_batches():
-    assert [slice_scoring.batch_size((side, side)) for side in (32, 224, 512)] == [64, 64, 12]
+    assert [ct_inference.batch_size((side, side)) for side in (32, 224, 512)] == [64, 64, 12]
 
 
 def test_a_detector_respects_the_pixel_limit(tmp_path, monkeypatch):
@@ -56,8 +56,8 @@ def test_a_detector_respects_the_pixel_limit(tmp_path, monkeypatch):
     expected, largest = measure()
     assert largest == 4
     assert expected["clean"]["AP"] > 0
-    monkeypatch.setattr(box_scoring, "_PIXELS", 2 * np.prod(SIZE))
-    monkeypatch.setattr(box_scoring, "_ATTACKED_PIXELS", 1)
+    monkeypatch.setattr(detection_inference, "_MAX_PIXELS", 2 * np.prod(SIZE))
+    monkeypatch.setattr(detection_inference, "_MAX_ATTACKED_PIXELS", 1)
     actual, largest = measure()
     assert largest == 2
     assert_same_metrics(actual, expected)
@@ -75,7 +75,7 @@ def test_a_classifier_respects_the_pixel_limit(tmp_path, monkeypatch):
 
     expected, largest = measure()
     assert largest == 7
-    monkeypatch.setattr(slice_scoring, "_PIXELS", 3 * SIDE**2)
+    monkeypatch.setattr(ct_inference, "_MAX_PIXELS", 3 * SIDE**2)
     actual, largest = measure()
     assert largest == 3
     assert_same_metrics(actual, expected)

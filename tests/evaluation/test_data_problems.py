@@ -14,7 +14,7 @@ from keras_advrobust.detection.data.datasets import open_for_evaluation
 from keras_advrobust.errors import UserError
 from keras_advrobust.utils.terminal import log
 from tests.classification.data import writers
-from tests.evaluation.toys import SIZE, Patches, brightness_model, write_boxes
+from tests.evaluation.toys import SIZE, Patches, brightness_model, write_boxes, write_slices
 
 
 @pytest.fixture
@@ -116,6 +116,14 @@ def test_the_real_leak_between_blocks_is_reported(shared, silent):
     model = brightness_model(classes=data.class_names, trained_on=data.train.input_keys())
     problems = model.evaluate(index, attacks=())["problems"]
     assert any("40 of 479 slices in test have a near-duplicate in train" in x for x in problems)
+
+
+def test_the_hint_on_unknown_labels_works(tmp_path):
+    index, model = write_slices(tmp_path, ([60], [200]), ("0", "light")), brightness_model()
+    with pytest.raises(UserError, match=r"{'0': 'dark'}.*renamed_classes"):
+        model.evaluate(index, attacks=())
+    model.renamed_classes = {"0": "dark"}
+    assert model.evaluate(index, attacks=())["clean"]["accuracy"] == 1
 
 
 def test_a_classifier_uses_a_network_that_is_set_later(tmp_path):

@@ -120,7 +120,7 @@ def test_a_volume_is_corrupted_at_its_own_size_after_the_window(tmp_path):
     (tmp_path / "index.csv").write_text("path,label\ndark/a.nii.gz,dark")
     evaluator = brightness_model().make_evaluator(EvalData(tmp_path / "index.csv")).subset([0, 2])
     condition = Condition("gaussian_noise", 5)
-    images, _ = next(evaluator.chunks(condition))
+    images, _ = next(evaluator.batches(condition))
     for image, number, key in zip(images, (1, 3), evaluator.keys, strict=True):
         grey = np.round(255 * np.clip((hounsfield[number] + 600) / 1500 + 0.5, 0, 1))
         pixels = np.dstack([grey] * 3).astype(np.uint8)
@@ -211,7 +211,7 @@ def test_compared_models_get_the_images_that_neither_trained_on(index):
 @pytest.mark.parametrize(
     ("rival", "options", "message"),
     [
-        ({"epsilon": 4}, {}, "Choose one with --epsilon"),
+        ({"epsilon": 4}, {}, "Choose one with `epsilon`"),
         ({"classes": ("dark", "light", "grey")}, {}, "knows grey"),
         ({}, {"corruptions": ["fogg"]}, "Did you mean fog"),
         ({}, {"corruptions": "all", "severities": [6]}, "no severity 6"),

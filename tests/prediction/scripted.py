@@ -1,28 +1,28 @@
-"""A predictor with no network, and a look at what it left in a folder."""
+"""A predictor with no network, and helpers that read its output."""
 
 import json
 
 from PIL import Image
 
-from keras_advrobust.detection.predictor import find_inputs
+from keras_advrobust.detection import Detector
 from keras_advrobust.interfaces import Prediction
 
-ANSWER = {"height": 16, "width": 16, "detections": []}
+RECORD = {"height": 16, "width": 16, "detections": []}
 
 
 class Scripted:
-    """Before each answer, it calls `before` with the number of those so far."""
+    """Before each prediction, it calls `before` with the number of those so far."""
 
-    find_inputs = staticmethod(find_inputs)
+    find_inputs = staticmethod(Detector.find_inputs)
 
     def __init__(self, before=lambda _: None):
-        self.before, self.answered = before, 0
+        self.before, self.predicted = before, 0
 
     def predict_files(self, paths):
         for path in paths:
-            self.before(self.answered)
-            self.answered += 1
-            yield Prediction(path, ANSWER, self.draw)
+            self.before(self.predicted)
+            self.predicted += 1
+            yield Prediction(path, RECORD, self.draw)
 
     def draw(self):
         return Image.new("RGB", (16, 16))

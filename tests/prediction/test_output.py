@@ -15,7 +15,7 @@ from keras_advrobust.interfaces import Prediction
 from keras_advrobust.io.images import list_images
 from keras_advrobust.io.video import Frame, video_writer
 from keras_advrobust.prediction import write_predictions
-from tests.prediction.scripted import ANSWER, Scripted, contents, photos, records
+from tests.prediction.scripted import RECORD, Scripted, contents, photos, records
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def pictures(out):
 
 
 @contextlib.contextmanager
-def files_of_at_most(size):
+def file_size_limit(size):
     """The system then refuses a write part of the way through, as on a full disk."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
@@ -62,7 +62,7 @@ def test_a_user_s_file_is_refused_before_any_work(tmp_path, out, name, content, 
     before = contents(out)
     with pytest.raises(UserError, match=name.partition("/")[0]):
         write_predictions(model, source, out)
-    assert (model.answered, contents(out)) == (0, before)
+    assert (model.predicted, contents(out)) == (0, before)
 
 
 @pytest.mark.parametrize("name", ["predictions.json", "annotated/1.jpg"])
@@ -82,7 +82,7 @@ def test_earlier_output_is_replaced_whole_and_a_user_s_addition_stays(tmp_path, 
     shutil.copy(out / "annotated/deep/0.jpg", out / "annotated/best.jpg")
     moved = shutil.copytree(out, tmp_path / "moved", copy_function=shutil.copy)
     write_predictions(Scripted(), photos(tmp_path / "second", 1), moved)
-    assert records(moved) == [{"file": "0.jpg"} | ANSWER]
+    assert records(moved) == [{"file": "0.jpg"} | RECORD]
     assert sorted(path.name for path in moved.glob("annotated/*")) == ["0.jpg", "best.jpg"]
     write_predictions(Scripted(), tmp_path / "second", moved, pictures=False)
     assert pictures(moved) == ["best.jpg"]
@@ -91,14 +91,14 @@ def test_earlier_output_is_replaced_whole_and_a_user_s_addition_stays(tmp_path, 
 def test_the_first_release_s_output_is_replaced_whole(tmp_path, out):
     (out / "annotated/.partial-k2x9_abc").mkdir(parents=True)
     (out / ".annotated").touch()
-    (out / "predictions.json").write_text(f"[\n{json.dumps({'file': 'a.png'} | ANSWER)}\n]\n")
+    (out / "predictions.json").write_text(f"[\n{json.dumps({'file': 'a.png'} | RECORD)}\n]\n")
     for name in "a.png.jpg", "stale.jpg":
         Image.new("RGB", (8, 8)).save(out / "annotated" / name, quality=92)
     with video_writer(out / "annotated/b.mp4", 16, 16, 5) as append:
         append(np.zeros((16, 16, 3), np.uint8))
     Image.new("RGB", (8, 8)).save(out / "annotated/mine.jpg")
     write_predictions(Scripted(), photos(tmp_path / "in", 1), out)
-    assert records(out) == [{"file": "0.jpg"} | ANSWER]
+    assert records(out) == [{"file": "0.jpg"} | RECORD]
     assert sorted(path.name for path in out.glob("annotated/*")) == ["0.jpg", "mine.jpg"]
 
 
@@ -128,15 +128,15 @@ def test_our_pictures_are_not_deleted_to_be_read(tmp_path, out):
     [(KeyboardInterrupt, KeyboardInterrupt), (MemoryError, MemoryError), (OSError, UserError)],
 )
 def test_whatever_stops_it_the_finished_records_stay(tmp_path, out, error, raised):
-    def fail(answered):
-        if answered == 2:
+    def fail(predicted):
+        if predicted == 2:
             raise error
 
     source = photos(tmp_path / "in", 4)
     with pytest.raises(raised):
         write_predictions(Scripted(fail), source, out)
     *finished, notice = records(out)
-    assert finished == [{"file": name} | ANSWER for name in pictures(out)]
+    assert finished == [{"file": name} | RECORD for name in pictures(out)]
     assert (len(finished), notice["file"], notice["partial"]) == (2, "2.jpg", True)
     assert not list(out.rglob(".partial-*"))
     write_predictions(Scripted(), source, out)
@@ -158,7 +158,7 @@ def test_a_video_that_is_cut_short_is_reported_as_unfinished(tmp_path, out):
     class Frames(Scripted):
         def predict_files(self, paths):
             for number in range(2):
-                yield Prediction(paths[0], ANSWER, self.draw, Frame(number, 0, 5, 9))
+                yield Prediction(paths[0], RECORD, self.draw, Frame(number, 0, 5, 9))
             raise KeyboardInterrupt
 
     (tmp_path / "a.mp4").touch()
@@ -173,12 +173,12 @@ def test_a_video_that_is_cut_short_is_reported_as_unfinished(tmp_path, out):
 @pytest.mark.parametrize("size", range(700, 770, 10))
 def test_a_full_disk_keeps_the_records_that_fit(tmp_path, out, size):
     source = photos(tmp_path / "in", 20)
-    with pytest.raises(UserError, match="partial") as caught, files_of_at_most(size):
+    with pytest.raises(UserError, match="partial") as caught, file_size_limit(size):
         write_predictions(Scripted(), source, out, pictures=False)
     *finished, notice = records(out)
     names = sorted(path.name for path in source.iterdir())
     assert len(finished) >= 8
-    assert finished == [{"file": name} | ANSWER for name in names[: len(finished)]]
+    assert finished == [{"file": name} | RECORD for name in names[: len(finished)]]
     assert (notice["file"], notice["partial"]) == (names[len(finished)], True)
     assert f"first {len(finished)} of 20" in str(caught.value)
 

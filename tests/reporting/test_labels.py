@@ -23,7 +23,7 @@ def _no_gallery(monkeypatch):
 
 def labels(model, attacks, **options):
     plan = make_plan(Request("unused", attacks=attacks, epsilon=8, **options), {"a": model})
-    return [str(cell).removesuffix(" 8/255") for cell in plan.attacked]
+    return [str(condition).removesuffix(" 8/255") for condition in plan.attacked]
 
 
 def with_patients(index, patients):
@@ -60,7 +60,7 @@ def test_tables_report_and_metrics_name_a_weakened_attack(tmp_path, capsys, monk
     monkeypatch.setenv("COLUMNS", "300")
     print_evaluation(evaluation)
     text = capsys.readouterr().out
-    assert "1 cells, under PGD (2 steps) 8/255" in text
+    assert "1 conditions, under PGD (2 steps) 8/255" in text
     assert set(re.findall(r"PGD.{10}", text)) == {"PGD (2 steps)"}
     page = render_report(evaluation, "slices")
     assert "<li>PGD (2 steps): " in page
@@ -74,7 +74,7 @@ def test_each_set_s_table_by_study_has_its_own_count(tmp_path):
         with_patients(write_slices(tmp_path / "mixed", LEVELS), "aabbcc"),
     ]
     evaluation = evaluate({"a": brightness_model()}, Request(main, attacks=(), shifted=shifted))
-    _, *by_study = tables.all_figures(evaluation)
+    _, *by_study = tables.all_metrics(evaluation)
     assert [(table.title, table.header) for table in by_study] == [
         ("a, by study: 4 studies", ["%", "Clean"]),
         (
@@ -88,10 +88,10 @@ def test_the_report_opens_with_every_model_s_problems_as_text(tmp_path):
     index = write_slices(tmp_path / "data", LEVELS)
     models = {name: brightness_model() for name in "ab"}
     evaluation = evaluate(models, Request(index, attacks=(), shifted=[index]))
-    figures = evaluation.models
+    metrics = evaluation.models
     for name, problems in ("a", ["<b>leak"]), ("b", ["<b>leak", "seen"]):
-        figures[name]["problems"] = problems
-        figures[name]["shifted"]["data/index.csv"]["problems"] = ["damaged"]
+        metrics[name]["problems"] = problems
+        metrics[name]["shifted"]["data/index.csv"]["problems"] = ["damaged"]
     header = render_report(evaluation, "slices").partition("</header>")[0]
     assert re.findall("<li>(.*?)</li>", header) == [
         *("&lt;b&gt;leak", "data/index.csv: damaged", "b: seen")

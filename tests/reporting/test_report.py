@@ -44,7 +44,7 @@ def evaluation(tmp_path_factory):
     return evaluate(models, Request(index, shifted=[index], budgets=[2], **options))
 
 
-def test_the_terminal_has_the_same_figures_and_names(evaluation, capsys, monkeypatch):
+def test_the_terminal_has_the_same_metrics_and_names(evaluation, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     print_evaluation(evaluation)
     output = capsys.readouterr().out
@@ -80,7 +80,7 @@ def test_chromium_shows_it_wide_and_narrow_with_names_as_text(evaluation, tmp_pa
     narrow, wide = json.loads(html.unescape(re.search("<body>(.*)</body>", page, re.S)[1]))
     for view in narrow, wide:
         assert (view["injected"], view["overflow"]) == (0, 0)
-        assert len(view["images"]) == 3 + 2 * 3 * 3 * 2  # charts; models, slices, cells, saliency
+        assert len(view["images"]) == 3 + 2 * 3 * 3 * 2  # charts; models, slices, conditions, maps
         assert all(view["images"])
         assert all(text in view["text"] for text in (*CLASSES, *MODELS, STEM, "A partial sweep"))
         assert re.search(r"Clean accuracy\s+62.5.*?100.0.*?\+37.5", view["text"], re.S)

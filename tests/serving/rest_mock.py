@@ -16,7 +16,7 @@ from tests.test_manual import ROOT, blocks_of
 PATH = "/v1/models/mine:predict"
 
 
-def answer(serve, request):
+def respond(serve, request):
     instances = request["instances"]
     inputs = {
         name: np.array([base64.b64decode(row[name]["b64"]) for row in instances], object)
@@ -39,7 +39,7 @@ def manuals_client(saved_model):
             assert self.path == PATH
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             try:
-                status, body = 200, answer(serve, request)
+                status, body = 200, respond(serve, request)
             except Exception as error:
                 status, body = 400, {"error": str(error)}
             self.send_response(status)

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from keras_advrobust.classification import Preprocessing, SliceClassifier
 from keras_advrobust.detection import Detector
-from keras_advrobust.serving.saved_model import example_input, serving, write_saved_model
+from keras_advrobust.serving.saved_model import serving, write_saved_model
 from tests.evaluation.toys import SIZE, Patches
 
 
@@ -31,17 +31,17 @@ def classifier():
 
 
 @pytest.mark.parametrize("make", [detector, classifier])
-def test_every_signature_answers_no_rows_with_no_rows(make, tmp_path):
+def test_every_signature_returns_no_rows_for_no_rows(make, tmp_path):
     model = make()
     signatures = model.signatures()
     write_saved_model(model.network, signatures, tmp_path)
     with serving(tmp_path) as serve:
         for name, signature in signatures.items():
             spec = signature.spec
-            example = example_input(spec).numpy()
+            example = signature.example.numpy()
             usual = serve(name, {spec.name: example})
             assert {len(rows) for rows in usual.values()} == {len(example)}
             expected = {key: ((0, *rows.shape[1:]), rows.dtype) for key, rows in usual.items()}
             for empty in example[:0], np.zeros([side or 0 for side in spec.shape], example.dtype):
-                answer = serve(name, {spec.name: empty})
-                assert {key: (rows.shape, rows.dtype) for key, rows in answer.items()} == expected
+                response = serve(name, {spec.name: empty})
+                assert {key: (rows.shape, rows.dtype) for key, rows in response.items()} == expected

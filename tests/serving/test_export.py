@@ -51,27 +51,27 @@ def exported(model, tmp_path_factory):
     return export(model, tmp_path_factory.mktemp("serving"))
 
 
-def test_the_manuals_client_gets_predicts_answers_on_awkward_images(model, exported, tmp_path):
+def test_the_manuals_client_agrees_with_predict_on_awkward_images(model, exported, tmp_path):
     picture = Image.fromarray(np.random.randint(0, 256, (3, 4, 3), np.uint8)).resize((40, 24))
     shown = write_awkward_images(tmp_path, picture)
     records = {record.pop("file"): record for record in model.predict(tmp_path)}
     with manuals_client(exported) as ask:
-        refused, *answers = ask([tmp_path / name for name in ("dark16.png", *shown)])
+        refused, *responses = ask([tmp_path / name for name in ("dark16.png", *shown)])
     assert "blank or washed out" in refused.pop("error")
     assert refused == {"class_name": "", "probabilities": [-1, -1], "logits": [0, 0]}
-    assert not any(answer["error"] for answer in answers)
+    assert not any(response["error"] for response in responses)
     assert "blank or washed out" in records["dark16.png"]["error"]
-    for (name, pixels), answer in zip(shown.items(), answers, strict=True):
+    for (name, pixels), response in zip(shown.items(), responses, strict=True):
         predicted = list(records[name]["probabilities"].values())
-        np.testing.assert_allclose(answer["probabilities"], predicted, atol=1e-5)
-        assert answer["class_name"] == records[name]["class_name"]
+        np.testing.assert_allclose(response["probabilities"], predicted, atol=1e-5)
+        assert response["class_name"] == records[name]["class_name"]
         as_seen = model.network(model.preprocessing.from_pixels(pixels)[None])[0]
         np.testing.assert_allclose(
             predicted, as_seen, atol=0.005
         )  # JPEG decoders differ by a level
 
 
-def test_simultaneous_requests_with_bad_images_get_their_own_answers(exported):
+def test_simultaneous_requests_with_bad_images_get_their_own_responses(exported):
     good = [tf.io.encode_png(np.full((9, 9, 3), 30 * n, np.uint8)).numpy() for n in range(8)]
     with serving(exported) as serve, concurrent.futures.ThreadPoolExecutor(8) as pool:
 
@@ -79,10 +79,10 @@ def test_simultaneous_requests_with_bad_images_get_their_own_answers(exported):
             return serve("serving_default", {"image_bytes": np.array(images, object)})
 
         expected = ask(*good)["logits"]
-        answers = list(pool.map(lambda image: ask(image[:40], image, b""), good))
-    for answer, logits in zip(answers, expected, strict=True):
-        assert [b"is damaged" in error for error in answer["error"]] == [True, False, True]
-        np.testing.assert_allclose(answer["logits"][1], logits, atol=1e-5)
+        responses = list(pool.map(lambda image: ask(image[:40], image, b""), good))
+    for response, logits in zip(responses, expected, strict=True):
+        assert [b"is damaged" in error for error in response["error"]] == [True, False, True]
+        np.testing.assert_allclose(response["logits"][1], logits, atol=1e-5)
 
 
 def test_an_export_that_reads_no_image_is_refused(model, tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_an_export_that_reads_no_image_is_refused(model, tmp_path, monkeypatch):
         return tf.fill([8, 8, 3], tf.strings.to_number(encoded))
 
     monkeypatch.setattr(Preprocessing, "from_bytes", fail)
-    with pytest.raises(UserError, match="refuses a sound image"):
+    with pytest.raises(UserError, match="refuses a valid image"):
         export(model, tmp_path)
     assert not list(tmp_path.iterdir())
 

@@ -22,7 +22,7 @@ class ToyTask:
     score_path = ("score",)
     backbone_variables = early_variables = ()
     choices = dict
-    naming_unreadable_inputs = contextlib.nullcontext
+    explain_read_errors = contextlib.nullcontext
 
     def __init__(self, batch_norm=True):
         keras.utils.set_random_seed(0)

@@ -11,8 +11,8 @@ import numpy as np
 Arrays = dict[str, Any]
 """NumPy or JAX arrays, by name."""
 
-CHECKED_SHARE = np.float32(0.01)
-"""Of PGD's budget, in a check. With all of it, rounding decides its path on an undefended model."""
+CHECKED_FRACTION = np.float32(0.01)
+"""The fraction of epsilon in a check. At 1, rounding decides PGD's path on an undefended model."""
 
 _SAMPLE_SIZE = 256  # of each array
 
@@ -20,7 +20,7 @@ _SAMPLE_SIZE = 256  # of each array
 def save_distributions(arrays: Arrays, path: Path) -> None:
     """Keeps only the mean, deviation and range of a dense float array. Others are kept whole."""
     dense = {
-        name: [x.shape, *(float(figure(x)) for figure in (np.mean, np.std, np.min, np.max))]
+        name: [x.shape, *(float(statistic(x)) for statistic in (np.mean, np.std, np.min, np.max))]
         for name, x in arrays.items()
         if x.dtype == np.float32 and np.count_nonzero(x) > x.size / 2
     }

@@ -48,9 +48,9 @@ class Data:
 
     def scoring_batch(self, rows: np.ndarray) -> Arrays:
         images = _gather(self._slices, rows, np.zeros((len(rows), 2), bool))
-        draws = jax.random.uniform(jax.random.key(rows[0]), images.shape, jnp.float32)
-        labels, share = jnp.asarray(self.labels[rows]), jnp.float32(1)
-        return {"batch_0": images, "batch_1": labels, "batch_2": draws, "batch_3": share}
+        noise = jax.random.uniform(jax.random.key(rows[0]), images.shape, jnp.float32)
+        labels, fraction = jnp.asarray(self.labels[rows]), jnp.float32(1)
+        return {"batch_0": images, "batch_1": labels, "batch_2": noise, "batch_3": fraction}
 
 
 @jax.jit
@@ -80,8 +80,8 @@ class Run:
         images = {"images": arrays.sample(batch, ["batch_0"])}
         arrays.compare(f"{self.method}, input", images, np.load(self._pack / "first_batch.npz"))
         labels = jnp.asarray(self.data.labels[self.data.order[0]])
-        share = jnp.asarray(arrays.CHECKED_SHARE)
-        scored = batch | {"batch_1": labels, "batch_2": batch["batch_0"], "batch_3": share}
+        fraction = jnp.asarray(arrays.CHECKED_FRACTION)
+        scored = batch | {"batch_1": labels, "batch_2": batch["batch_0"], "batch_3": fraction}
         for name, program in zip(self._names, [*self.stages, self.scorer], strict=True):
             state = jax.tree.map(jnp.array, start) | (scored if name == "score" else batch)
             seen = arrays.observations(program(state), start, state)
@@ -135,7 +135,7 @@ class Run:
         draft = checkpoint.with_suffix(".partial.npz")
         np.savez(draft, progress=json.dumps(progress), **jax.device_get(state))
         draft.replace(checkpoint)
-        outcome = {"device": device_name(), "config": self.plan["config"], **progress}
+        result = {"device": device_name(), "config": self.plan["config"], **progress}
         is_finished = progress["step"] == self.plan["stage_ends"][-1]
         if is_finished:
             best = np.asarray(state["best"])
@@ -143,9 +143,9 @@ class Run:
                 part = best[first : first + _VALUES_IN_A_FILE]
                 np.save(output / f"{self.method}_weights_{number}.npy", part)
             test = self.score(state | {"average": state["best"]}, "test")
-            outcome |= {"best": _best(history), "test": test}
+            result |= {"best": _best(history), "test": test}
             print(self.method, "on the test split,", _summary(_best(history) | test), flush=True)
-        (output / f"{self.method}.json").write_text(json.dumps(outcome, indent=1))
+        (output / f"{self.method}.json").write_text(json.dumps(result, indent=1))
         return is_finished
 
     def _program(self, name: str) -> Program:

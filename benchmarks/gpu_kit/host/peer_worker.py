@@ -16,7 +16,7 @@ import torch._functorch.config
 
 from keras_advrobust.utils.timing import Step, time_step
 
-from .workers import DeviceLock, Figures, others_paused, report
+from .workers import DeviceLock, Timings, others_paused, report
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -71,20 +71,20 @@ class Timer:
         torch._dynamo.on_compile_start(self._release)
         torch._dynamo.on_compile_end(self._acquire)
 
-    def __call__(self, options: Namespace) -> Figures:
+    def __call__(self, options: Namespace) -> Timings:
         with torch.device(DEVICE):
             step = build_step(options)
         self._acquire()
         start, self._waited = time.perf_counter(), 0.0
         step()
-        figures = {"compile_s": round(time.perf_counter() - start - self._waited, 1)}
+        timings = {"compile_s": round(time.perf_counter() - start - self._waited, 1)}
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         with others_paused():
             median = time_step(step, self._repeats)["median_s"]
         del step
         self._release()
-        return figures | {"median_s": median, "peak_mb": torch.cuda.max_memory_allocated() >> 20}
+        return timings | {"median_s": median, "peak_mb": torch.cuda.max_memory_allocated() >> 20}
 
     def _acquire(self, *_: Any) -> None:
         start = time.perf_counter()

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from . import arrays
-from .workers import Figures, Pool
+from .workers import Pool, Timings
 
-Results = dict[str, dict[str, Figures]]
+Results = dict[str, dict[str, Timings]]
 """By case, and then by side: "ours", or a peer's workload with or without " compiled"."""
 
 _PEER_WORKLOADS = {
@@ -38,7 +38,7 @@ def check(pack: Path) -> None:
     print(f"The check passed on {device_name()}.")
 
 
-def peer_trials(name: str, case: Figures) -> Iterator[Figures]:
+def peer_trials(name: str, case: Timings) -> Iterator[Timings]:
     for workload in _PEER_WORKLOADS.get(case["workload"], []):
         for is_compiled in False, True:
             side = f"{workload} compiled" if is_compiled else workload
@@ -86,11 +86,11 @@ def table(folders: list[Path], results: Results) -> str:
     for folder in folders:
         case, sides = json.loads((folder / "case.json").read_bytes()), results.get(folder.name, {})
         ours = sides.get("ours", {}).get("median_s")
-        for side, figures in sorted(sides.items(), key=lambda item: (item[0] != "ours", item[0])):
-            if seconds := figures.get("median_s"):
+        for side, timings in sorted(sides.items(), key=lambda item: (item[0] != "ours", item[0])):
+            if seconds := timings.get("median_s"):
                 rate = case["batch"] / seconds
-                cells = [folder.name, case["batch"], side, figures["compile_s"]]
-                cells += [f"{1000 * seconds:.1f}", f"{figures['peak_mb'] / 1024:.1f}"]
+                cells = [folder.name, case["batch"], side, timings["compile_s"]]
+                cells += [f"{1000 * seconds:.1f}", f"{timings['peak_mb'] / 1024:.1f}"]
                 cells += [f"{seconds / ours:.2f}" if ours and side != "ours" else "", f"{rate:.0f}"]
                 cells += [f"{rate / case['input_images_per_core']:.1f}" if side == "ours" else ""]
                 rows.append(f"| {' | '.join(map(str, cells))} |")
@@ -119,8 +119,8 @@ def main(pack: Path) -> None:
 
     def results() -> Results:
         merged: Results = collections.defaultdict(lambda: collections.defaultdict(dict))
-        for figures in map(json.loads, journal.read_text().splitlines()):
-            merged[figures.pop("case")][figures.pop("side")] |= figures
+        for timings in map(json.loads, journal.read_text().splitlines()):
+            merged[timings.pop("case")][timings.pop("side")] |= timings
         return merged
 
     def write_results() -> Results:
@@ -128,9 +128,9 @@ def main(pack: Path) -> None:
         (options.output / "timing.json").write_text(json.dumps(merged, indent=1))
         return merged
 
-    def on_report(figures: Figures) -> None:
+    def on_report(timings: Timings) -> None:
         with journal.open("a") as file:
-            print(json.dumps(figures), file=file)
+            print(json.dumps(timings), file=file)
         write_results()
 
     jobs = jobs_left(folders, results(), work, options)

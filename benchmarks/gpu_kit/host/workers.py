@@ -1,6 +1,6 @@
 """Worker processes that compile side by side, and are each timed while all the others are paused.
 
-A worker takes the `DeviceLock` while it needs much of the card's memory, and prints lines of JSON.
+A worker takes the `DeviceLock` while it needs much of the GPU's memory, and prints lines of JSON.
 """
 
 import concurrent.futures
@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-Figures = dict[str, Any]
+Timings = dict[str, Any]
 
 _PAUSE, _RESUME = "pause the others", "resume the others"
 
@@ -42,14 +42,14 @@ def others_paused() -> Iterator[None]:
         input(f"{_RESUME}\n")
 
 
-def report(figures: Figures) -> None:
-    print(json.dumps(figures), flush=True)
+def report(timings: Timings) -> None:
+    print(json.dumps(timings), flush=True)
 
 
 class Pool:
     """Runs modules of this package as workers, with their logs in `folder`."""
 
-    def __init__(self, pack: Path, folder: Path, on_report: Callable[[Figures], None]) -> None:
+    def __init__(self, pack: Path, folder: Path, on_report: Callable[[Timings], None]) -> None:
         self._pack, self._folder, self._on_report = pack, folder, on_report
         self._running: set[subprocess.Popen] = set()
         self._mutex = threading.Lock()  # also held during a pause, so that no worker starts

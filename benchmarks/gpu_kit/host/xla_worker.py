@@ -15,12 +15,12 @@ from keras_advrobust.utils.timing import Step, time_step
 
 from . import arrays
 from .program import Program, device_name
-from .workers import DeviceLock, Figures, others_paused, report
+from .workers import DeviceLock, Timings, others_paused, report
 
 _KERNELS_LISTED = 25
 
 
-def compile_step(folder: Path, compiled: Path) -> Figures:
+def compile_step(folder: Path, compiled: Path) -> Timings:
     # The default allocator would keep the memory that tuning took, while others need it.
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     device, start = device_name(), time.perf_counter()
@@ -30,7 +30,7 @@ def compile_step(folder: Path, compiled: Path) -> Figures:
     return {"device": device, "compile_s": round(seconds, 1), "peak_mb": program.peak_bytes() >> 20}
 
 
-def time_compiled_step(folder: Path, compiled: Path, repeats: int) -> Figures:
+def time_compiled_step(folder: Path, compiled: Path, repeats: int) -> Timings:
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
     program, values = Program(folder, compiled), arrays.draw(folder / "inputs.npz")
     lock = DeviceLock(compiled.parent)
@@ -42,15 +42,15 @@ def time_compiled_step(folder: Path, compiled: Path, repeats: int) -> Figures:
 
     step()
     with others_paused():
-        figures = time_step(step, repeats)
+        timings = time_step(step, repeats)
         kernels = profile(step)
-    if not math.isfinite(figures["loss"] or 0):
+    if not math.isfinite(timings["loss"] or 0):
         sys.exit("The loss is not finite, so the time says nothing about training.")
-    report({"case": folder.name, "side": "ours", "median_s": figures["median_s"]} | kernels)
+    report({"case": folder.name, "side": "ours", "median_s": timings["median_s"]} | kernels)
     os._exit(0)  # frees the memory along with the lock
 
 
-def profile(step: Step) -> Figures:
+def profile(step: Step) -> Timings:
     """One step's milliseconds on a GPU, for the costliest kinds of kernel."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):

@@ -37,10 +37,12 @@ def match_classes(labels: Iterable[str], class_names: Sequence[str]) -> Mapping[
     """The class of each label, whatever its case and punctuation."""
     classes = _find_classes(sorted(set(labels)), class_names)
     if unknown := [label for label, name in classes.items() if name is None]:
+        mapping = {unknown[0]: class_names[0]}
         raise UserError(
             f"The labels {first_few(unknown)} are not among the model's classes "
-            f"({first_few(class_names, 10)}). Rename them in the data, or with "
-            f"ClassificationTask.rename_classes, such as {{{unknown[0]!r}: {class_names[0]!r}}}."
+            f"({first_few(class_names, 10)}). Rename them in the data, or train with "
+            f"ClassificationTask.rename_classes = {mapping}, which evaluation then applies too. "
+            "In Python, you can instead set a trained model's renamed_classes."
         )
     return {label: name for label, name in classes.items() if name}
 

@@ -6,7 +6,6 @@ A 16-bit image does not say what its values mean, and CT exports differ, so that
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -74,13 +73,6 @@ class Preprocessing:
                 raise UserError(f"Preprocessing.{name} is {value!r}. Give a whole number above 0.")
         if self.white_level is not None and self.hounsfield_offset is not None:
             raise UserError("Set only one of Preprocessing.white_level and hounsfield_offset.")
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        return cls(**values)
 
     def with_window(self, window: str | tuple[float, float] | None) -> Self:
         """A copy with another window. None keeps this one."""

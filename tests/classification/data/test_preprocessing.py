@@ -43,7 +43,7 @@ def test_resizing_matches_pillow(height, width):
 
 def test_json_round_trip():
     preprocessing = Preprocessing((64, 96), (30, 80), (0.1, 0.9), 5, hounsfield_offset=1024)
-    assert Preprocessing.from_json(json.loads(json.dumps(preprocessing.to_json()))) == preprocessing
+    assert Preprocessing(**json.loads(json.dumps(vars(preprocessing)))) == preprocessing
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_a_user_s_own_annotated_folder_is_not_written_to(detector, tmp_path):
 
 
 def test_ct_inputs_get_the_predictions_in_a_folder_that_they_get_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(inference, "BATCH", 4)
+    monkeypatch.setattr(inference, "_MAX_BATCH", 4)
     layers = [keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2)]
     model = SliceClassifier(keras.Sequential(layers), ["clear", "opacity"], Preprocessing(8))
     for number in range(5):
