@@ -6,7 +6,7 @@ ADVROBUST_SHARED ?= ../shared
 PHOTOGRAPHS ?= $(ADVROBUST_SHARED)/data/detection/coco_val2017
 SLICES ?= $(ADVROBUST_SHARED)/data/ct/sars_cov2/split_by_slice.csv
 
-.PHONY: install install-tpu test test-slow lint gpu-kit demo demo-cap
+.PHONY: install install-tpu test test-slow lint docs gpu-kit demo demo-cap
 
 install: .venv/installed-$(EXTRAS)
 
@@ -27,6 +27,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/mkdocs build --strict
+	@echo "The manual is site/index.html."
 
 gpu-kit: install
 	$(BIN)/python -m benchmarks.gpu_kit build '$(KIT)' --photographs='$(PHOTOGRAPHS)' --slices='$(SLICES)'
