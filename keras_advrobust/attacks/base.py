@@ -44,12 +44,19 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AttackResult:
-    """The result for N images. Those that were misclassified from the start come back unchanged."""
+    """The result for N images. Those that were misclassified from the start come back unchanged.
 
-    images: np.ndarray  # float32 [N, H, W, C]: the adversarial image, or else the nearest miss
-    logits: np.ndarray  # float32 [N, classes], of `images`
-    robust: np.ndarray  # bool [N]: correct when clean and after every run of the attack
-    notes: dict[str, Any]  # JSON values, such as the settings and the accuracy after each stage
+    Attributes:
+        images: Float32 [N, H, W, C]. The adversarial image, or else the nearest miss.
+        logits: Float32 [N, classes], of `images`.
+        robust: Bool [N]. Whether the image is correct when clean and after every run of the attack.
+        notes: JSON values, such as the settings and the accuracy after each stage.
+    """
+
+    images: np.ndarray
+    logits: np.ndarray
+    robust: np.ndarray
+    notes: dict[str, Any]
 
     @property
     def accuracy(self) -> float:

@@ -73,6 +73,7 @@ NAMES = tuple(_TEST)
 VALIDATION_NAMES = tuple(_VALIDATION)
 """Four more, on which to choose settings, so that the 15 stay unseen."""
 SEVERITIES = (1, 2, 3, 4, 5)
+"""From the mildest to the strongest."""
 
 
 def corrupt(

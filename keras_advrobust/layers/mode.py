@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_advrobust.utils.runtime import scoped_value
 
 MAIN = "main"
+"""The name of the branch that clean images and inference use."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -103,7 +103,7 @@ def headline(evaluation: Evaluation) -> Table:
 def caveats(evaluation: Evaluation) -> Iterator[str]:
     """What a reader must know before quoting the metrics."""
     metrics = first_model(evaluation)
-    for name, part in {"the test set": metrics, **metrics.get("shifted", {})}.items():
+    for name, part in {"the data set": metrics, **metrics.get("shifted", {})}.items():
         images, available = part["images"], part["available_images"]
         if images < available:
             yield f"A quick look: {images} of the {available} images of {name}."
@@ -115,10 +115,10 @@ def caveats(evaluation: Evaluation) -> Iterator[str]:
                 "patients, and may be too narrow."
             )
     if look_up(metrics, ("corruptions", "partial")):
-        yield (
-            f"A partial sweep: {evaluation.plan.benchmark_count()} of the 75 conditions. Its mean "
-            "is not comparable with published results."
-        )
+        count = evaluation.plan.benchmark_count()
+        scope = f"A partial sweep: {count} of the 75 conditions"
+        scope = scope if count else "These corruptions are outside the standard benchmark"
+        yield f"{scope}. The mean is not comparable with published results."
 
 
 def problems(evaluation: Evaluation) -> list[str]:

@@ -76,7 +76,7 @@ def unfit_boxes(
             (
                 unfit & small,
                 "are too small for every anchor",
-                "If they matter, raise `image_size` or lower the network's anchor_scale.",
+                "If they matter, raise `image_size`, or lower an anchor_scale that is above 2.",
             ),
             (
                 unfit & ~small,
