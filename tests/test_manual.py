@@ -15,6 +15,7 @@ from markdown.extensions.toc import slugify
 
 from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import config, main
+from keras_advrobust.detection.data import layouts
 from keras_advrobust.detection.data.synthetic import generate_shapes
 from tests.classification.data import writers
 from tests.detection.data.writers import make_scenes, write_voc
@@ -85,6 +86,21 @@ def test_the_examples_run(page, folder, monkeypatch):
             if re.search(pattern, block):
                 make()
         exec(compile(block, page, "exec"), names)
+
+
+def test_the_example_of_a_label_format_reads_its_boxes(tmp_path, monkeypatch):
+    example = {}
+    exec(blocks_of(ROOT / "docs/extending.md")[1], example)
+    label_format = layouts.LabelFormat(
+        example["NAME"], (".json",), example["matches"], example["find_splits"]
+    )
+    monkeypatch.setattr(layouts, "FORMATS", (label_format, *layouts.FORMATS))
+    writers.write_image(tmp_path / "train/a.png", writers.texture(0))
+    labels = '[{"picture": "a.png", "objects": [{"name": "cat", "box": [1, 2, 7, 9]}]}]'
+    (tmp_path / "train/labels.json").write_text(labels)
+    dataset = layouts.find_layout(tmp_path).read("train")
+    assert dataset.classes == {1: "cat"}
+    assert dataset.images[0].boxes.tolist() == [[1, 2, 7, 9]]
 
 
 # These need the network, keep running, or act on the shell.
