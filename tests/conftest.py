@@ -49,21 +49,29 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+@contextlib.contextmanager
+def _graph_optimizer():
+    before = tf.config.optimizer.get_experimental_options()
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options(before)
+
+
+@pytest.fixture
+def graph_optimizer():
+    """For a test that compares the Python API with a command, whose rounding it must share."""
+    with _graph_optimizer():
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _commands_use_the_graph_optimizer():
     """`evaluate` and `predict` run with TensorFlow's graph optimizer on, as they do for users."""
-
-    @contextlib.contextmanager
-    def graph_optimizer():
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
-        try:
-            yield
-        finally:
-            tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-
     with pytest.MonkeyPatch.context() as patch:
         for command in evaluate, predict:
-            patch.setattr(command, "run", graph_optimizer()(command.run))
+            patch.setattr(command, "run", _graph_optimizer()(command.run))
         yield
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from keras_advrobust.utils.files import atomic_path
 from keras_advrobust.io import archives
 
-archives.unpacked(Path("set.zip"))
+archives.unpack_to_temp(Path("set.zip"))
 with atomic_path(Path("out/a.json")) as temporary:
     temporary.write_text("half")
     print(flush=True)

@@ -17,7 +17,7 @@ def parsed(load, monkeypatch):
     """Makes a study parse each run's config instead of training it. Holds them by run."""
     configs = {}
 
-    def parse(study, name, tool, *flags):
+    def parse(study, name, tool, *flags, until=None):
         files, params = (
             [flag.removeprefix(start) for flag in flags if flag.startswith(start)]
             for start in ("--gin_file=", "--gin_params=")
@@ -75,3 +75,13 @@ def test_a_run_s_time_is_the_processor_time_of_all_its_commands(load, monkeypatc
     for flag in "first", "second":
         study.command("run", "train", flag)
     assert 60 * study.minutes("run") >= 0.39
+
+
+def test_a_command_is_stopped_when_it_prints_the_given_text(load, monkeypatch, tmp_path):
+    runner = load("runner")
+    monkeypatch.setattr(runner, "TOOLS", tmp_path)
+    script = "import time\nprint('one\\ntwo', flush=True)\ntime.sleep(60)\nprint('three')"
+    (tmp_path / "train.py").write_text(script)
+    runner.Study(tmp_path, tmp_path).command("run", "train", until="two")
+    assert (tmp_path / "logs/train-run.log").read_text().split() == ["one", "two"]
+    assert (tmp_path / "logs/train-run.done").exists()

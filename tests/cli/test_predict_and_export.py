@@ -85,6 +85,7 @@ def test_saved_model_cli_agrees_with_predict(exported, inputs, predictions, batc
     assert_same_records(outputs, records)
 
 
+@pytest.mark.usefixtures("graph_optimizer")
 def test_pixels_signature_and_python_api_agree(exported, detector, inputs, predictions):
     pixels = np.asarray(Image.open(inputs / "a.jpg"))
     outputs = tf.saved_model.load(exported).signatures["pixels"](pixels=pixels[None])
