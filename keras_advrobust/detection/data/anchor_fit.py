@@ -76,7 +76,7 @@ def unfit_boxes(
             (
                 unfit & small,
                 "are too small for every anchor",
-                "If they matter, raise `image_size`, or lower an anchor_scale that is above 2.",
+                "If they matter, raise `image_size` or lower an anchor_scale that is above 2.",
             ),
             (
                 unfit & ~small,
