@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from keras_advrobust.classification.data.synthetic import generate_phantoms
 from keras_advrobust.cli import main
@@ -138,10 +139,22 @@ def assert_same_gradients(found, expected):
     assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
 
 
-def test_two_workers_get_the_gradients_of_one_device_for_det_advprop(train_command, tmp_path):
-    # Rounding decides the sign of a gradient near 0. A tiny epsilon keeps the images the same.
-    settings = *ONE_PLAIN_STEP, "DetAdvProp.clip_norm=None", "IMAGE_SIZE=160", "EPSILON=0.001"
-    finish(train_command(tmp_path / "two", *settings, attack=True))
+def batch_norm_in_float64(inputs, scale, offset, epsilon):
+    """Stands in for the fused kernel, whose rounding moves gradients by over 1e-4 on some CPUs."""
+    x = tf.cast(inputs, tf.float64)
+    mean, variance = tf.nn.moments(x, [0, 1, 2])
+    normalized = tf.cast((x - mean) * tf.math.rsqrt(variance + epsilon), tf.float32)
+    count = tf.cast(tf.size(x[..., 0]), tf.float64)
+    moments = tf.cast([mean, variance * count / (count - 1)], tf.float32)
+    return normalized * scale + offset, moments[0], moments[1]
+
+
+def test_two_workers_get_the_gradients_of_one_device_for_det_advprop(
+    train_command, tmp_path, smooth, monkeypatch
+):
+    monkeypatch.setattr(tf.compat.v1.nn, "fused_batch_norm", batch_norm_in_float64)
+    settings = *ONE_PLAIN_STEP, "DetAdvProp.clip_norm=None", "IMAGE_SIZE=160"
+    finish(train_command(tmp_path / "two", *settings, attack=True), ("-c", SMOOTH_TRAIN))
     assert main(train_command(tmp_path / "one", *settings, attack=True)) == 0
     assert_same_gradients(tmp_path / "two", tmp_path / "one")
     assert len(list(tmp_path.glob("two/train/*"))) == 1  # only the chief writes
