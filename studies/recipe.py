@@ -22,16 +22,12 @@ TRAININGS = {
     "recipe": RECIPE,
     "no_attack": (*RECIPE, "DetAdvProp.attack=None", "STEPS=450", "DetectionTask.head_share=0.3"),
     "no_mosaic": (*RECIPE, "Augmentation.mosaic=0"),
-    "no_photometric": (*RECIPE, "Augmentation.photometric=0"),
-    "usual_input": (*RECIPE, "EfficientDet.antialias=False", "EfficientDet.standardize=False"),
-    "adam": (*RECIPE, "Optimization.optimizer='adam'", "DetectionTask.identity_start=False"),
     "paper_vanilla": ("finetune_vanilla.gin", *CONVERGED),
     "paper_exact": ("finetune_ntg.gin", *CONVERGED),
 }
 ABLATED = (
     *(f"{data}-{name}-0" for data in CANVASES for name in ("plain", "recipe", "no_attack")),
     "cards-no_mosaic-0",
-    *(f"bccd-{name}-0" for name in ("no_photometric", "usual_input", "adam")),
 )
 
 
