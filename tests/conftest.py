@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import locale
 import os
@@ -17,6 +16,7 @@ import tensorflow as tf  # noqa: E402
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled  # noqa: E402
 
 from keras_advrobust.cli import evaluate, predict  # noqa: E402
+from keras_advrobust.utils.runtime import use_graph_optimizer  # noqa: E402
 from tests.smooth import smooth_networks_and_attacks  # noqa: E402
 
 # A command in a process of its own must round as it does in this one.
@@ -49,20 +49,10 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
-@contextlib.contextmanager
-def _graph_optimizer():
-    before = tf.config.optimizer.get_experimental_options()
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
-    try:
-        yield
-    finally:
-        tf.config.optimizer.set_experimental_options(before)
-
-
 @pytest.fixture
 def graph_optimizer():
     """For a test that compares the Python API with a command, whose rounding it must share."""
-    with _graph_optimizer():
+    with use_graph_optimizer(True):
         yield
 
 
@@ -71,7 +61,7 @@ def _commands_use_the_graph_optimizer():
     """`evaluate` and `predict` run with TensorFlow's graph optimizer on, as they do for users."""
     with pytest.MonkeyPatch.context() as patch:
         for command in evaluate, predict:
-            patch.setattr(command, "run", _graph_optimizer()(command.run))
+            patch.setattr(command, "run", use_graph_optimizer(True)(command.run))
         yield
 
 

@@ -69,18 +69,7 @@ class Attack:
 
     A new attack sets `name` and defines `perturb`, and its settings are dataclass fields. This
     class validates the inputs, batches the samples that are still correct, and scores the results.
-
-        @dataclasses.dataclass(frozen=True, kw_only=True)
-        class BIM(Attack):
-            name = "bim"
-            steps: int = 10
-
-            def perturb(self, batch, rng, progress):
-                images = batch.images
-                for _ in range(self.steps):
-                    gradient = self.classifier.loss_gradient(images, batch.labels)
-                    images = batch.project(images + batch.eps / 4 * tf.sign(gradient))
-                return images
+    The manual's page "Extending" has an example.
 
     Args:
         model: Takes float32 [B, H, W, C] in [0, 1]. It may end in logits, softmax or one sigmoid.

@@ -21,14 +21,20 @@ def without_graph_optimizer(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Turns Grappler off for each call. On a training step it takes 30 s and gains nothing."""
 
     def call(*arguments: Any) -> Any:
-        options = tf.config.optimizer.get_experimental_options()
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-        try:
+        with use_graph_optimizer(False):
             return compiled(*arguments)
-        finally:
-            tf.config.optimizer.set_experimental_options(options)
 
     return call
+
+
+@contextlib.contextmanager
+def use_graph_optimizer(enabled: bool) -> Iterator[None]:
+    options = tf.config.optimizer.get_experimental_options()
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not enabled})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options(options)
 
 
 def subgraph(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -1,13 +1,11 @@
 """On linear models the attacks must find exactly the images that can be misclassified."""
 
-import dataclasses
-
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
-from keras_advrobust.attacks import APGD, FAB, FGSM, PGD, Attack, AutoAttack, Square, TargetedAPGD
+from keras_advrobust.attacks import APGD, FAB, FGSM, PGD, AutoAttack, Square, TargetedAPGD
+from tests.test_manual import ROOT, blocks_of
 
 EPSILON = 6
 
@@ -101,20 +99,8 @@ def test_every_form_of_labels(linear):
 
 
 def test_a_new_attack_needs_only_a_name_and_perturb(linear):
-    """The example in `Attack`'s docstring."""
-
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class BIM(Attack):
-        name = "bim"
-        steps: int = 10
-
-        def perturb(self, batch, rng, progress):
-            images = batch.images
-            for _ in range(self.steps):
-                gradient = self.classifier.loss_gradient(images, batch.labels)
-                images = batch.project(images + batch.eps / 4 * tf.sign(gradient))
-            return images
-
+    example = {"__name__": "__main__"}
+    exec(blocks_of(ROOT / "docs/extending.md")[0], example)
     case = linear(2)
-    notes = assert_exact(BIM(case.model(), steps=4), case).notes
+    notes = assert_exact(example["BIM"](case.model(), steps=4), case).notes
     assert notes["settings"] == {"batch_size": 64, "seed": 0, "steps": 4}

@@ -16,6 +16,7 @@ from pydicom.errors import BytesLengthException
 from pydicom.multival import MultiValue
 
 from keras_advrobust.classification.data.formats import scan_kinds
+from keras_advrobust.classification.data.formats.base import open_with_itk
 from keras_advrobust.classification.data.formats.scan_kinds import AXIAL, REFORMAT, ScanKind
 from keras_advrobust.errors import UserError, first_few
 from keras_advrobust.io.folders import list_folder
@@ -184,11 +185,8 @@ def apply_frame_metadata(image: sitk.Image, path: Path, axes: np.ndarray) -> sit
 
 def _read_header(path: Path) -> _Header | None:
     """None for a damaged file."""
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO(READER)
-    reader.SetFileName(str(path))
     try:
-        reader.ReadImageInformation()
+        reader = open_with_itk(path, READER)
     except RuntimeError:
         kind = _kind_without_image(path)
         return _Header(Series([path], kind), (kind,)) if kind else None

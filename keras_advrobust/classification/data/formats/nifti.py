@@ -9,6 +9,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from keras_advrobust.classification.data.formats import scan_kinds
+from keras_advrobust.classification.data.formats.base import open_with_itk
 
 READER = "NiftiImageIO"
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -25,11 +26,8 @@ def is_nifti(path: Path) -> bool:
 
 def kind_of(path: Path) -> scan_kinds.ScanKind:
     """Converters turn a study's scouts and screenshots into NIfTI too. A damaged file is AXIAL."""
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO(READER)
-    reader.SetFileName(str(path))
     try:
-        reader.ReadImageInformation()
+        reader = open_with_itk(path, READER)
     except RuntimeError:
         return scan_kinds.AXIAL
     if reader.GetPixelID() == sitk.sitkVectorUInt8:

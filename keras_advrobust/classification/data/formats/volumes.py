@@ -11,6 +11,7 @@ import pydicom
 import SimpleITK as sitk
 
 from keras_advrobust.classification.data.formats import dicom, nifti
+from keras_advrobust.classification.data.formats.base import open_with_itk
 from keras_advrobust.classification.data.formats.scan_kinds import AXIAL, not_axial_error
 from keras_advrobust.errors import UserError
 from keras_advrobust.io.limits import MAX_VOXELS
@@ -68,11 +69,8 @@ def _read_file(path: Path, reader: str) -> sitk.Image:
         path.open("rb").close()  # ITK does not pass on the system's reason
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
-    file = sitk.ImageFileReader()
-    file.SetImageIO(reader)
-    file.SetFileName(str(path))
     try:
-        file.ReadImageInformation()
+        file = open_with_itk(path, reader)
         if math.prod(file.GetSize()) * file.GetNumberOfComponents() > MAX_VOXELS:
             raise UserError(f"{path} has over {MAX_VOXELS:,} voxels, the limit. Crop or thin it.")
         image = _stored_values(file)
